@@ -1,0 +1,1 @@
+"""Quality and speed benchmarks, run through the real server."""

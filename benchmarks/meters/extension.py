@@ -1,0 +1,75 @@
+"""Counts UNet work and peak memory, and serves them at /meters."""
+
+import sys
+import threading
+import time
+from typing import Any
+
+import comfy.model_management as mm
+import psutil
+import torch
+from aiohttp import web
+from comfy.ldm.modules.attention import BasicTransformerBlock
+from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+from comfy.patcher_extension import WrappersMP
+from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
+
+from .plain_adapter import PlainAdapter
+
+READINGS = {"rows": 0.0, "peak_bytes": 0}
+
+
+def _used_bytes() -> int:
+    device = mm.get_torch_device()
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss
+    # The driver's figure: dynamic VRAM holds weights outside torch's allocator.
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def _watch_memory() -> None:
+    while not sys.is_finalizing():
+        READINGS["peak_bytes"] = max(READINGS["peak_bytes"], _used_bytes())
+        time.sleep(0.02)
+
+
+async def _read_and_reset(_: web.Request) -> web.Response:
+    response = web.json_response(READINGS)
+    READINGS.update(rows=0.0, peak_bytes=_used_bytes())
+    return response
+
+
+def _count_rows(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A pass that stops early counts as the share of the blocks that it began."""
+    blocks = [m for m in executor.class_obj.modules() if isinstance(m, ResBlock | BasicTransformerBlock)]
+
+    def count(*_: Any) -> None:
+        READINGS["rows"] += len(x) / len(blocks)
+
+    hooks = [block.register_forward_pre_hook(count) for block in blocks]
+    try:
+        return executor(x, *args, **kwargs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class CountRows(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("BenchCountRows", inputs=[io.Model.Input("model")], outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: Any) -> io.NodeOutput:
+        model = model.clone()
+        model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "bench", _count_rows)
+        return io.NodeOutput(model)
+
+
+class Extension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        PromptServer.instance.routes.post("/meters")(_read_and_reset)
+        threading.Thread(target=_watch_memory, daemon=True).start()
+        return [CountRows, PlainAdapter]

@@ -1,0 +1,117 @@
+"""The shipped workflows, and fitting one to a job and a server."""
+
+import copy
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from . import ROOT, CommandError
+from .catalogue import MODELS, Model
+from .client import Graph, Server
+
+WORKFLOWS = ROOT / "workflows"
+SAMPLES = WORKFLOWS / "samples"
+PHOTO, PAINTING = "Photo", "Painting"  # titles of the Load Image nodes that the command fills in
+MINIATURE_SIDE = 256
+MINIATURE_LOADERS = {
+    "CheckpointLoaderSimple": "MiniatureCheckpoint",
+    "ControlNetLoader": "MiniatureControlNet",
+    "CLIPVisionLoader": "MiniatureClipVision",
+}
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in (WORKFLOWS / "api").glob("*.json"))
+
+
+def load(name: str) -> Graph:
+    return json.loads((WORKFLOWS / "api" / f"{name}.json").read_bytes())
+
+
+def widgets(graph: Graph) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Every input that is a value, not a link, as (node, name, value)."""
+    for node in graph.values():
+        yield from ((node, name, value) for name, value in list(node["inputs"].items()) if not isinstance(value, list))
+
+
+def models_in(graph: Graph) -> list[Model]:
+    return [MODELS[value] for _, name, value in widgets(graph) if name.endswith("_name") and value in MODELS]
+
+
+def picture_input(graph: Graph, title: str) -> dict[str, Any] | None:
+    return next((node["inputs"] for node in graph.values() if node.get("_meta", {}).get("title") == title), None)
+
+
+def set_widget(graph: Graph, assignment: str) -> None:
+    """`name=value` sets an input on every node that has it, and `Title.name=value` on one."""
+    name, equals, text = assignment.partition("=")
+    if not equals:
+        raise CommandError(f"--set takes INPUT=VALUE, not '{assignment}'.")
+    title, _, name = name.rpartition(".")
+    found = [(n, v) for n, key, v in widgets(graph) if key == name and title in ("", n["_meta"]["title"])]
+    if not found:
+        known = ", ".join(sorted({key for _, key, _ in widgets(graph)}))
+        raise CommandError(f"This workflow has no input '{name}'{f' on {title}' if title else ''}. It has: {known}.")
+    for node, old in found:
+        try:
+            value = text if isinstance(old, str) else json.loads(text.lower())
+        except json.JSONDecodeError:
+            value = None
+        if isinstance(value, bool) != isinstance(old, bool) or not isinstance(value, str | int | float):
+            raise CommandError(f"'{text}' is not a value for {name}, which takes one like {json.dumps(old)}.")
+        node["inputs"][name] = value
+
+
+def set_seed(graph: Graph, seed: int) -> None:
+    for node, name, _ in widgets(graph):
+        if name == "seed":
+            node["inputs"][name] = seed
+
+
+def without_previews(graph: Graph) -> Graph:
+    return {key: node for key, node in graph.items() if node["class_type"] != "ISPCompare"}
+
+
+def with_miniature(graph: Graph) -> Graph:
+    """Only the loaders and the working size are exchanged."""
+    graph = copy.deepcopy(graph)
+    for node, name, _ in widgets(graph):
+        if name in ("size", "width", "height"):
+            node["inputs"][name] = MINIATURE_SIDE
+        elif name in ("adapter_name", "csd_name"):
+            node["inputs"][name] = "miniature.safetensors"
+    for node in graph.values():
+        if node["class_type"] in MINIATURE_LOADERS:
+            node.update(class_type=MINIATURE_LOADERS[node["class_type"]], inputs={})
+    return graph
+
+
+def find_models(graph: Graph, server: Server) -> None:
+    """Point the loaders at the server's own copies, wherever and under whatever name it keeps them."""
+    if not server.get("/object_info/ISPRestyle"):
+        raise CommandError(f"The ComfyUI at {server.url} lacks this pack. Clone it into custom_nodes and restart.")
+    for node, name, value in widgets(graph):
+        if name.endswith("_name") and (model := MODELS.get(value)):
+            files = server.get(f"/models/{model.directory}")
+            if (found := model.find(files)) is None:
+                raise CommandError(
+                    f"The server has no {model.name} in models/{model.directory}. Run the download command, "
+                    f"or choose with --set {name}=FILE" + (f" from: {', '.join(files)}" if files else ".")
+                )
+            if found != value:
+                print(f"Using {found} for {value}.", file=sys.stderr)
+            node["inputs"][name] = found
+
+
+def editor_graph(name: str, graph: Graph) -> Any:
+    """The shipped editor graph with the values of `graph`, to be stored in the result."""
+    editor, shipped = json.loads((WORKFLOWS / f"{name}.json").read_bytes()), load(name)
+    for node in editor["nodes"]:
+        if (key := str(node["id"])) in graph:
+            # Values are stored by position, with extra entries between them for the editor's own controls.
+            position = 0
+            for _, widget, value in widgets({key: shipped[key]}):
+                position = node["widgets_values"].index(value, position) + 1
+                node["widgets_values"][position - 1] = graph[key]["inputs"][widget]
+    return editor

@@ -1,0 +1,124 @@
+"""IP-Adapter attention in chosen blocks of the UNet (InstantStyle, arXiv 2404.02733)."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ..methods.pairing import BatchSize, batch_sizes
+from ..methods.tensors import Attend, attention
+from ..networks.ip_adapter import IPAdapter
+from .edits import At, Edits
+from .image_prompt import ImagePrompter, Subtraction
+from .rows import NEGATIVE, POSITIVE, Rows
+from .run import Patch, Run, Span, Stage, attach
+from .unet import MIDDLE, Layer, UNet, inputs, outputs
+
+STYLE_BLOCKS = {"SDXL": outputs(1), "SD1.5": outputs(3, 4, 5)}
+LAYOUT_BLOCKS = {"SDXL": inputs(8), "SD1.5": [*inputs(7, 8), MIDDLE]}
+FAMILY_BY_CONTEXT = {2048: "SDXL", 768: "SD1.5"}
+
+
+@dataclass(frozen=True)
+class AdapterPatch(Patch):
+    name: str
+    # Per layer: (images + 1, tokens, keys then values); the last entry is the negative prompt's.
+    projected: dict[Layer, Tensor]
+    mask: Tensor | None
+    span: Span
+
+    def batches(self) -> list[BatchSize]:
+        any_layer = next(iter(self.projected.values()))
+        return [(f"{self.name} pictures", len(any_layer) - 1), *batch_sizes(masks=self.mask)]
+
+    def start(self, run: Run) -> Stage:
+        return _AdapterStage(self, run)
+
+
+class _AdapterStage(Stage):
+    def __init__(self, patch: AdapterPatch, run: Run) -> None:
+        self.patch, self.unet = patch, run.unet
+        self.active = run.during(patch.span, f"The {patch.name} adapter")
+        self.layouts: dict[Rows, Edits] = {}
+
+    def edits(self, rows: Rows) -> Edits:
+        if not self.active():
+            return {}
+        if rows not in self.layouts:
+            self.layouts[rows] = _edits(self.patch, self.unet, rows)
+        return self.layouts[rows]
+
+
+def _edits(patch: AdapterPatch, unet: UNet, rows: Rows) -> Edits:
+    """Everything that is constant over the run is made on first use, on the queries' device."""
+
+    @cache
+    def keys_and_values(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        projected = patch.projected[layer].to(device, dtype)
+        both = rows.spread({POSITIVE: projected[:-1], NEGATIVE: projected[-1:]})
+        return [half.contiguous() for half in both.chunk(2, -1)]
+
+    @cache
+    def token_mask(tokens: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        if patch.mask is None:
+            return None
+        return rows.mask(patch.mask, rows.token_grid(tokens)).flatten(2).mT.to(device, dtype)
+
+    def edit(layer: Layer, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        image_k, image_v = keys_and_values(layer, q.device, q.dtype)
+        from_image = attention(q, image_k, image_v, unet.layers[layer].n_heads)
+        mask = token_mask(q.shape[1], q.device, q.dtype)
+        return attend(q, k, v) + (from_image if mask is None else from_image * mask)
+
+    return {(At.CROSS_ATTENTION, layer): partial(edit, layer) for layer in patch.projected}
+
+
+def _check_fit(adapter: IPAdapter, unet: UNet) -> None:
+    shapes = [(layer.attn2.to_k.out_features, layer.attn2.to_k.in_features) for layer in unet.layers.values()]
+    if [(k.shape, v.shape) for k, v in adapter.layers] != [(shape, shape) for shape in shapes]:
+        context = adapter.layers[0][0].shape[1]
+        raise ValueError(
+            f"This adapter is for {FAMILY_BY_CONTEXT.get(context, 'another model')} ({len(adapter.layers)} "
+            f"layers, context {context}), but the checkpoint is {unet.family} ({len(shapes)} layers, context "
+            f"{shapes[0][1]}). Load an adapter made for this checkpoint."
+        )
+
+
+def style_weights(model: ModelPatcher, style: float, layout: float) -> dict[Layer, float]:
+    unet = UNet(model)
+    return dict.fromkeys(unet.layers_in(STYLE_BLOCKS[unet.family]), style) | dict.fromkeys(
+        unet.layers_in(LAYOUT_BLOCKS[unet.family]), layout
+    )
+
+
+def global_weights(model: ModelPatcher, weight: float) -> dict[Layer, float]:
+    return dict.fromkeys(UNet(model).layers, weight)
+
+
+def with_adapter(
+    model: ModelPatcher,
+    prompter: ImagePrompter,
+    name: str,
+    picture: Tensor,
+    weights: dict[Layer, float],
+    mask: Tensor | None,
+    span: Span,
+    whole: bool,
+    subtraction: Subtraction | None = None,
+) -> ModelPatcher:
+    unet = UNet(model)
+    _check_fit(prompter.adapter, unet)
+    if not any(weights.values()):
+        return model
+    tokens, blank = prompter.tokens(picture, whole, subtraction), prompter.blank_tokens()
+    tokens = torch.cat([tokens, blank.repeat(1, tokens.shape[1] // blank.shape[1], 1)]).to(model.load_device)
+    # The matrices pass through the device one at a time, so the adapter never takes up room there.
+    projected = {}
+    for layer, matrices in zip(unet.layers, prompter.adapter.layers, strict=True):
+        if weights.get(layer):
+            k, v = (F.linear(tokens, matrix.to(tokens.device).float()) for matrix in matrices)
+            projected[layer] = torch.cat([k, weights[layer] * v], -1).cpu()
+    return attach(model, AdapterPatch(name, projected, mask, span))

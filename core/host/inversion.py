@@ -1,0 +1,125 @@
+"""ReNoise through the host's sampler machinery, and the record that an inverted latent carries."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sample
+import comfy.samplers
+import latent_preview
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ..methods import renoise
+from ..methods.pairing import repeated
+from .run import attach
+
+RECORD = "instantstyle_plus_inversion"
+Latent = dict[str, Any]
+NOISY_DEVIATION = 3.0  # pictures' latents have a deviation near 1; fully inverted ones near 14
+
+
+@dataclass(frozen=True)
+class Inversion:
+    samples: Tensor  # the node's output, to tell whether it has since been replaced
+    sigmas: Tensor
+    sampler_name: str
+    trajectory: renoise.Trajectory  # in sampler space, on the CPU
+    prompt: Any
+
+    def latent_at(self, sigma: float, offset: float) -> Tensor:
+        """The trajectory at any sigma. Above the step at `offset`, that step's latent stands in."""
+        sigmas, latents = self.sigmas.tolist(), self.trajectory.latents
+        top = min(round(offset * (len(sigmas) - 1)), len(sigmas) - 2)
+        if sigma >= sigmas[top]:
+            return latents[top] * math.sqrt((1 + sigma**2) / (1 + sigmas[top] ** 2))
+        i = max(i for i, step in enumerate(sigmas[:-1]) if step > sigma)
+        return torch.lerp(latents[i], latents[i + 1], (sigmas[i] - sigma) / (sigmas[i] - sigmas[i + 1]))
+
+    def sampler(self) -> Any:
+        """The stock sampler that was inverted, replaying the noise that the inversion assumed."""
+
+        def sample(model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            def replay(sigma: Tensor, _: Tensor) -> Tensor:
+                step = int((self.sigmas[:-1] - float(sigma)).abs().argmin())
+                return repeated(self.trajectory.noises[step], len(x)).to(x, copy=True)
+
+            if self.sampler_name != "euler":
+                kwargs["noise_sampler"] = replay
+            return comfy.samplers.ksampler(self.sampler_name).sampler_function(model, x, *args, **kwargs)
+
+        return comfy.samplers.KSAMPLER(sample)
+
+
+def check_latent(model: ModelPatcher, samples: Tensor) -> None:
+    channels = model.get_model_object("latent_format").latent_channels
+    if samples.ndim != 4 or samples.shape[1] != channels or samples.numel() == 0:
+        raise ValueError(
+            f"The latent has shape {tuple(samples.shape)}, but this model takes a batch with {channels} "
+            "channels. Encode the picture with the checkpoint's own VAE."
+        )
+
+
+def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:
+    """The latent's inversion record, or None if it is an ordinary latent."""
+    samples, record = latent["samples"], latent.get(RECORD)
+    if record is not None and torch.equal(samples, record.samples):
+        return record
+    # Stock nodes pass the record on whatever they do to the samples, and saving drops it.
+    deviation = float(model.get_model_object("latent_format").process_in(samples).std())
+    if record is None and deviation > NOISY_DEVIATION:
+        raise ValueError(
+            "This latent is still noisy but carries no schedule, as happens when an inverted one is saved and "
+            "loaded. Sample it with SamplerCustom (add_noise off, the inversion's sigmas), or invert again."
+        )
+    if record is not None and deviation > float(record.trajectory.latents[[0, -1]].flatten(1).std(1).prod().sqrt()):
+        raise ValueError(
+            "This latent was resized, cropped, rebatched or edited after its inversion, so it no longer leads "
+            "back to the photo. Make that change before the inversion."
+        )
+    return None
+
+
+def invert(
+    model: ModelPatcher,
+    prompt: Any,
+    latent: Latent,
+    steps: int,
+    scheduler: str,
+    depth: float,
+    settings: renoise.Settings,
+    seed: int,
+) -> tuple[Latent, Inversion]:
+    model = attach(model)
+    x0 = latent["samples"]
+    check_latent(model, x0)
+    if inversion_of(model, latent):
+        raise ValueError("This latent is inverted already. Connect the output of VAE Encode.")
+    sigmas = comfy.samplers.KSampler(model, steps, "cpu", settings.sampler, scheduler, depth).sigmas
+    sigmas = sigmas.unique_consecutive()
+    found = []
+
+    def run(denoiser: Any, x: Tensor, _: Tensor, extra_args: dict[str, Any], callback: Any, disable: bool) -> Tensor:
+        preview = x
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            nonlocal preview
+            preview = denoiser(x, x.new_full([len(x)], sigma), **extra_args)
+            return preview
+
+        def report(index: int, x: Tensor) -> None:
+            callback({"i": index, "x": x, "denoised": preview})
+
+        generator = torch.Generator().manual_seed(seed)
+        found.append(renoise.invert(denoise, x, sigmas.tolist(), settings, generator, report))
+        return found[0].latents[0]
+
+    progress = latent_preview.prepare_callback(model, len(sigmas) - 1)
+    samples = comfy.sample.sample_custom(
+        model, torch.zeros_like(x0), 1.0, comfy.samplers.KSAMPLER(run), sigmas, prompt, prompt, x0,
+        callback=progress, disable_pbar=True, seed=seed,
+    )  # fmt: skip
+    trajectory = renoise.Trajectory(*(tensor.cpu() for tensor in vars(found[0]).values()))
+    record = Inversion(samples, sigmas, settings.sampler, trajectory, prompt)
+    return latent | {"samples": samples, RECORD: record}, record

@@ -1,0 +1,74 @@
+"""Sampling that resumes an inverted latent, and is the host's KSampler on any other."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sample
+import comfy.utils
+import latent_preview
+import nodes as host_nodes
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ..methods.pairing import paired_count, repeated
+from .inversion import RECORD, Inversion, Latent, check_latent, inversion_of
+from .run import attach, batches_of
+from .tile import tile_batches
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    steps: int
+    cfg: float
+    sampler_name: str
+    scheduler: str
+    denoise: float
+
+
+def _resume(
+    model: ModelPatcher, positive: Any, negative: Any, latent: Latent, record: Inversion, settings: Settings
+) -> Tensor:
+    steps = len(record.sigmas) - 1
+    first = steps - math.ceil(steps * settings.denoise - 1e-6)
+    clean, noisy = (repeated(record.trajectory.latents[i], len(latent["samples"])) for i in (-1, first))
+    to_vae_units = model.get_model_object("latent_format").process_out
+    if first == steps:
+        return to_vae_units(clean)
+    sigmas, sigma = record.sigmas[first:], float(record.sigmas[first])
+    # Handing the host the photo and its noise apart lets a noise mask keep the photo.
+    noise = (noisy - clean) / sigma
+    sigma_max = float(model.get_model_object("model_sampling").sigma_max)
+    if sigma > sigma_max or math.isclose(sigma, sigma_max, rel_tol=1e-5):
+        noise = noise * (sigma / math.sqrt(1 + sigma**2))  # the host scales it by more from there
+    return comfy.sample.sample_custom(
+        model, noise, settings.cfg, record.sampler(), sigmas, positive, negative, to_vae_units(clean),
+        noise_mask=latent.get("noise_mask"), callback=latent_preview.prepare_callback(model, steps - first),
+        disable_pbar=not comfy.utils.PROGRESS_BAR_ENABLED, seed=settings.seed,
+    )  # fmt: skip
+
+
+def sample(model: ModelPatcher, positive: Any, negative: Any, latent: Latent, settings: Settings) -> Latent:
+    model = attach(model)
+    if latent["samples"].any() or not latent["samples"].numel():  # the host refits an empty latent itself
+        check_latent(model, latent["samples"])
+    record = inversion_of(model, latent)
+    masks = latent.get("noise_mask")
+    count = paired_count([
+        ("latents", len(latent["samples"])),
+        ("noise masks", 1 if masks is None else masks.numel() // masks.shape[-2:].numel()),
+        *(("prompts", len(text)) for text, _ in positive),
+        *batches_of(model),
+        *tile_batches(positive),
+    ])  # fmt: skip
+    latent = {key: value for key, value in latent.items() if key != RECORD}
+    if count != len(latent["samples"]):
+        # One photo in many styles: all start from the same noise, as each would alone.
+        latent |= {"samples": repeated(latent["samples"], count), "batch_index": latent.get("batch_index", [0]) * count}
+    if record:
+        return latent | {"samples": _resume(model, positive, negative, latent, record, settings)}
+    return host_nodes.common_ksampler(
+        model, settings.seed, settings.steps, settings.cfg, settings.sampler_name, settings.scheduler,
+        positive, negative, latent, settings.denoise,
+    )[0]  # fmt: skip

@@ -1,0 +1,144 @@
+"""A tile ControlNet that sees the whole photo, encodes it once, and can be masked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.cldm.cldm
+import comfy.controlnet
+from torch import Tensor
+
+from ..methods.pairing import BatchSize, batch_sizes, paired_count
+from ..methods.pictures import resize
+from .edits import Options, edited_forward
+from .rows import Rows
+from .run import Span, check_enough_latents, run_of
+
+TILE_TYPE = 6  # of union models
+
+
+@dataclass(frozen=True)
+class Hint:
+    photo: Tensor
+    mask: Tensor | None
+    strength: float
+    span: Span
+
+
+class _Fitted:
+    """The host's ControlNet, with the hint cut for one layout of rows."""
+
+    def __init__(self, net: Any, hint: Hint, rows: Rows) -> None:
+        scale = net.compression_ratio
+        photo = rows.cut(resize(hint.photo, [scale * side for side in rows.latent_size]), scale)
+        self.net = net.copy().set_cond_hint(photo, hint.strength, (hint.span.start, hint.span.end))
+        self.net.set_extra_arg("control_type", [TILE_TYPE])
+        self.mask, self.rows = hint.mask, rows
+        self.masks: dict[tuple[int, ...], Tensor] = {}
+        self.encoded: Tensor | None = None
+
+    def _encode_once(self, encode: Callable[..., Tensor], *args: Any) -> Tensor:
+        if self.encoded is None:
+            self.encoded = encode(*args)
+        return self.encoded
+
+    def _masked(self, residual: Tensor) -> Tensor:
+        if self.mask is None:
+            return residual
+        if (size := residual.shape[2:]) not in self.masks:
+            self.masks[size] = self.rows.mask(self.mask, size).to(residual)
+        return residual * self.masks[size]
+
+    def residuals(self, *args: Any) -> dict[str, list[Tensor]] | None:
+        with edited_forward(self.net.control_model.input_hint_block, self._encode_once):
+            control = self.net.get_control(*args)
+        return control and {part: [self._masked(r) for r in found] for part, found in control.items()}
+
+
+class TileControl(comfy.controlnet.ControlBase):
+    def __init__(self, net: Any, hint: Hint) -> None:
+        super().__init__()
+        self.net, self.hint = net, hint
+        self.cond_hint_original = hint.photo
+        self.timestep_percent_range = (hint.span.start, hint.span.end)
+        self._fitted: dict[Rows, _Fitted] = {}
+        self._sampled: tuple[Any, ...] = ()
+
+    def batches(self) -> list[BatchSize]:
+        return batch_sizes(tile_photos=self.hint.photo, tile_masks=self.hint.mask)
+
+    def pre_run(self, model: Any, percent_to_sigma: Callable[[float], float]) -> None:
+        super().pre_run(model, percent_to_sigma)
+        self._release()  # the host skips cleanup after a failed run
+        self._sampled = (model, percent_to_sigma)
+        network = getattr(self.net, "control_model", None)  # a Control-LoRA is built from the UNet itself
+        ours, theirs = (len(getattr(n, "input_blocks", ())) for n in (network, model.diffusion_model))
+        if network is not None and ours != theirs:
+            raise ValueError(
+                "The tile ControlNet was made for another model family than the checkpoint. "
+                "Pair an SDXL ControlNet with SDXL, and an SD1.5 one with SD1.5."
+            )
+
+    def get_control(self, x: Tensor, t: Tensor, cond: Any, chunks: int, options: Options) -> Any:
+        previous = self.previous_controlnet and self.previous_controlnet.get_control(x, t, cond, chunks, options)
+        run = run_of(options)
+        rows = run.rows(x, options) if run else Rows.of(x, options, {}, x.shape[2:])
+        if rows not in self._fitted:
+            check_enough_latents(rows.images, self.batches())
+            self._fitted[rows] = _Fitted(self.net, self.hint, rows)
+            self._fitted[rows].net.pre_run(*self._sampled)
+        control = self._fitted[rows].residuals(x, t, cond, chunks, options)
+        return self.control_merge(control, previous, None) if control and previous else control or previous
+
+    def get_models(self) -> list[Any]:
+        return [*super().get_models(), *self.net.get_models()]
+
+    def inference_memory_requirements(self, dtype: Any) -> int:
+        return super().inference_memory_requirements(dtype) + self.net.inference_memory_requirements(dtype)
+
+    def copy(self) -> "TileControl":
+        return TileControl(self.net, self.hint)
+
+    def _release(self) -> None:
+        for fitted in self._fitted.values():
+            fitted.net.cleanup()
+        self._fitted, self._sampled = {}, ()
+
+    def cleanup(self) -> None:
+        self._release()
+        super().cleanup()
+
+
+def _check_kind(net: Any) -> None:
+    network = getattr(net, "control_model", None)
+    if not isinstance(net, comfy.controlnet.ControlLora) and not isinstance(network, comfy.cldm.cldm.ControlNet):
+        raise ValueError("This is not an SDXL or SD1.5 ControlNet. Load a tile model such as controlnet-tile-sdxl-1.0.")
+    if getattr(network, "num_control_type", TILE_TYPE + 1) <= TILE_TYPE:
+        raise ValueError("This union ControlNet has no tile mode. Load its 'promax' version, or a plain tile model.")
+
+
+def tile_batches(conditioning: Any) -> list[BatchSize]:
+    sizes = []
+    for _, entry in conditioning:
+        control = entry.get("control")
+        while control is not None:
+            sizes += control.batches() if isinstance(control, TileControl) else []
+            control = control.previous_controlnet
+    return sizes
+
+
+def with_tile(conditionings: list[Any], net: Any, hint: Hint) -> list[Any]:
+    _check_kind(net)
+    paired_count(batch_sizes(photos=hint.photo, masks=hint.mask))
+    if hint.strength == 0:
+        return conditionings
+    # Prompts that share a control object stay in one batch.
+    controls: dict[Any, TileControl] = {}
+
+    def controlled(entry: dict[str, Any]) -> dict[str, Any]:
+        previous = entry.get("control")
+        if previous not in controls:
+            controls[previous] = TileControl(net, hint).set_previous_controlnet(previous)
+        return entry | {"control": controls[previous], "control_apply_to_uncond": False}
+
+    return [[[text, controlled(entry)] for text, entry in conditioning] for conditioning in conditionings]

@@ -1,0 +1,1 @@
+"""The methods' maths on plain tensors. Imports no ComfyUI."""

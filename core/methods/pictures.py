@@ -1,0 +1,86 @@
+"""Sizes and crops of pictures, as (images, channels, height, width) in [0, 1]."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+SIZE_STEP = 32  # SDXL halves its 1/8-size latent twice
+MIN_SIDE = 64
+MAX_CROPS = 4
+
+
+@lru_cache(maxsize=16)
+def _resampling_matrix(length: int, new_length: int) -> Tensor:
+    return F.interpolate(torch.eye(length)[None, None], (new_length, length), mode="bicubic", antialias=True)[0, 0]
+
+
+def resize(picture: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(picture.shape[-2:]) == tuple(size):
+        return picture
+    if picture.requires_grad:
+        # The same filter as matrix products: interpolate's backward pass does not repeat exactly on CUDA.
+        rows, columns = (_resampling_matrix(a, b).clone() for a, b in zip(picture.shape[-2:], size, strict=True))
+        return (rows.to(picture) @ picture @ columns.to(picture).T).clamp(0, 1)
+    return F.interpolate(picture, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
+
+
+def resize_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear, because bicubic ringing would leak outside the mask."""
+    return F.interpolate(mask, tuple(size), mode="bilinear", antialias=True)
+
+
+def working_size(size: Sequence[int], side: int) -> tuple[int, int]:
+    """The size nearest in shape that has about the area of a `side` square."""
+
+    def snap(length: float) -> int:
+        return max(MIN_SIDE, round(length / SIZE_STEP) * SIZE_STEP)
+
+    height, width = size
+    stretch = min(math.sqrt(max(height, width) / min(height, width)), side / MIN_SIDE)
+    short, long = snap(side / stretch), snap(side * stretch)
+    return (short, long) if height < width else (long, short)
+
+
+def centre_crop(picture: Tensor, size: Sequence[int]) -> Tensor:
+    """The largest centred window with the shape of `size`, resized to it."""
+    height, width = picture.shape[-2:]
+    scale = min(height / size[0], width / size[1])
+    rows, columns = (max(1, round(side * scale)) for side in size)
+    top, left = (height - rows) // 2, (width - columns) // 2
+    return resize(picture[..., top : top + rows, left : left + columns], size)
+
+
+def covering_squares(picture: Tensor, side: int) -> Tensor:
+    """Evenly spaced squares that cover each picture: (images, squares, channels, side, side)."""
+    ratio = max(picture.shape[-2:]) / min(picture.shape[-2:])
+    count = min(MAX_CROPS, math.ceil(ratio - 0.05))
+    # Up to a twentieth too long, or longer than all the squares, is squeezed in.
+    length = round(side * min(ratio, count))
+    axis = -1 if picture.shape[-1] > picture.shape[-2] else -2
+    picture = resize(picture, (side, length) if axis == -1 else (length, side))
+    starts = torch.linspace(0, length - side, count).round().int().tolist()
+    return torch.stack([picture.narrow(axis, start, side) for start in starts], 1)
+
+
+def squares(picture: Tensor, side: int, whole: bool) -> Tensor:
+    """What a square-eyed encoder is shown: the whole picture, or only its centre."""
+    return covering_squares(picture, side) if whole else centre_crop(picture, (side, side))[:, None]
+
+
+def normalise(picture: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    return torch.stack([(c - m) / s for c, m, s in zip(picture.unbind(1), mean, std, strict=True)], 1)
+
+
+def blur(x: Tensor, sigma: float) -> Tensor:
+    """Gaussian blur that keeps the mean at the borders."""
+    radius = math.ceil(3 * sigma)
+    taps = torch.arange(-radius, radius + 1, device=x.device).div(sigma).square().div(-2).exp().to(x.dtype)
+    taps = (taps / taps.sum()).expand(x.shape[1], 1, 1, -1)
+    x = F.pad(x, (radius,) * 4, mode="replicate")
+    return F.conv2d(F.conv2d(x, taps, groups=x.shape[1]), taps.mT, groups=x.shape[1])

@@ -1,0 +1,133 @@
+"""ReNoise inversion (arXiv 2403.14602), on latents of the form x = x0 + sigma * eps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .regularisation import regularise
+from .tensors import rms
+
+Denoiser = Callable[[Tensor, float], Tensor]
+
+SAMPLERS = ("euler", "euler_ancestral", "lcm")
+FIRST_GUESSES = ("extrapolated", "paper")
+LOW_NOISE = 0.695  # timestep 250 of Stable Diffusion's schedule
+LOW_NOISE_ITERATIONS = 5
+LOW_NOISE_AVERAGED = range(5)
+HIGH_NOISE_AVERAGED = range(8, 10)
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampler: str = "euler"
+    first_guess: str = "extrapolated"
+    iterations: int = 0
+    average: bool = True
+    regularise: bool = False
+    correct_noise: bool = True
+
+
+@dataclass(frozen=True)
+class Step:
+    """One sampler step: x_lo = x_hi + (down - hi) * eps + up * noise."""
+
+    hi: float
+    lo: float
+    down: float
+    up: float
+
+    @classmethod
+    def of(cls, sampler: str, hi: float, lo: float) -> "Step":
+        down = {"euler": lo, "euler_ancestral": lo**2 / hi, "lcm": 0.0}[sampler]
+        return cls(hi, lo, down, math.sqrt(lo**2 - down**2))
+
+    def forward(self, x_hi: Tensor, eps: Tensor, noise: Tensor) -> Tensor:
+        return x_hi + (self.down - self.hi) * eps + self.up * noise
+
+    def inverse(self, x_lo: Tensor, eps: Tensor, noise: Tensor) -> Tensor:
+        return x_lo - self.up * noise + (self.hi - self.down) * eps
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    latents: Tensor  # one per sigma, noisiest first
+    noises: Tensor  # what each step of a stochastic sampler must add
+    drift: Tensor  # per image: how far the steps were from converging, relative to the clean latent
+
+
+def _first_guess(x: Tensor, noise: Tensor, step: Step, history: list[Tensor], settings: Settings) -> Tensor:
+    if settings.first_guess == "extrapolated" and history:
+        # Fresh noise at every step makes eps jump, so its trend is worth nothing there.
+        trending = len(history) > 1 and settings.sampler == "euler"
+        return step.inverse(x, 2 * history[-1] - history[-2] if trending else history[-1], noise)
+    if settings.sampler == "euler_ancestral":
+        return x
+    return x * math.sqrt((1 + step.hi**2) / (1 + step.lo**2))
+
+
+def _corrected(noise: Tensor, exact: Tensor) -> Tensor:
+    """Move toward the noise that lands exactly, but not so far that it stops being noise."""
+    for _ in range(10):
+        noise = noise - 1.8 * torch.nn.functional.normalize(noise - exact, dim=(1, 2, 3))  # type: ignore[arg-type]
+    return noise
+
+
+def invert(
+    denoise: Denoiser,
+    x0: Tensor,
+    sigmas: list[float],
+    settings: Settings,
+    generator: torch.Generator,
+    on_step: Callable[[int, Tensor], None] = lambda index, x: None,
+) -> Trajectory:
+    """Find the latents from which `settings.sampler` arrives at `x0` over the falling `sigmas`."""
+
+    def predict(x: Tensor, sigma: float) -> Tensor:
+        return (x - denoise(x, sigma)) / sigma
+
+    def draw() -> Tensor:
+        # One draw serves the batch, so that a photo inverts as it would alone.
+        return torch.randn(x0.shape[1:], generator=generator).to(x0).expand_as(x0)
+
+    def renoise(x_lo: Tensor, guess: Tensor, noise: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """The step's noise prediction, and the last latent that the model was shown."""
+        low = step.hi < LOW_NOISE
+        last = min(settings.iterations, LOW_NOISE_ITERATIONS) if low else settings.iterations
+        averaged = (LOW_NOISE_AVERAGED if low else HIGH_NOISE_AVERAGED) if settings.average else range(0)
+        first_regularised = averaged.start if settings.average else 1
+        reference = None
+        if settings.regularise and last >= first_regularised:
+            reference = predict(x0 + step.hi * reference_noise, step.hi)
+        members = []
+        for k in range(last + 1):
+            eps = predict(guess, step.hi)
+            if k in averaged:
+                members.append(eps)
+            if k == last and members:
+                eps = torch.stack(members).mean(0)
+            if reference is not None and k >= first_regularised:
+                eps = regularise(eps, reference, generator)
+            if k < last:
+                guess = step.inverse(x_lo, eps, noise)
+        return eps, guess
+
+    reference_noise = draw()
+    latents, noises, gaps = [x0], [], []
+    history: list[Tensor] = []
+    for index, (hi, lo) in enumerate(zip(sigmas[-2::-1], sigmas[:0:-1], strict=True)):
+        step, x_lo, noise = Step.of(settings.sampler, hi, lo), latents[-1], draw()
+        eps, shown = renoise(x_lo, _first_guess(x_lo, noise, step, history, settings), noise, step)
+        x_hi = step.inverse(x_lo, eps, noise)
+        if settings.correct_noise and settings.sampler == "euler_ancestral" and step.up > 0:
+            landed = step.forward(x_hi, predict(x_hi, hi), noise)
+            noise = _corrected(noise, noise + (x_lo - landed) / step.up)
+        history = [*history[-1:], eps]
+        latents.append(x_hi)
+        noises.append(noise)
+        gaps.append(rms(x_hi - shown).flatten() / math.sqrt(1 + hi**2))
+        on_step(index, x_hi)
+    drift = torch.stack(gaps).mean(0) / rms(x0).flatten().clamp(min=1e-6)
+    return Trajectory(torch.stack(latents[::-1]), torch.stack(noises[::-1]), drift)

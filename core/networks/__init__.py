@@ -1,0 +1,1 @@
+"""Networks, recognised and built from their tensors. Imports no ComfyUI."""

@@ -1,0 +1,37 @@
+"""The nodes: schemas, tooltips and input checks around calls into core/."""
+
+from comfy_api.latest import ComfyExtension
+
+from ..core.host.model_files import register_folders
+from ..core.host.samples import install_samples
+from . import adapters, compare, guidance, loaders, pictures, references, restyle, sampling, strokes
+from .base import Node
+
+NODES: list[type[Node]] = [
+    restyle.Restyle,
+    compare.Compare,
+    loaders.LoadAdapter,
+    loaders.LoadCSD,
+    loaders.LoadVGG,
+    pictures.PrepareImage,
+    pictures.FinishImage,
+    sampling.ReNoiseInversion,
+    sampling.GuidedKSampler,
+    adapters.StyleAdapter,
+    adapters.GlobalAdapter,
+    adapters.TileControlNet,
+    strokes.SeedStrokes,
+    guidance.CSDGuidance,
+    guidance.VGGGuidance,
+    references.CtrlX,
+    references.StyleAligned,
+    references.Reference,
+    references.PromptBatch,
+]
+
+
+class Extension(ComfyExtension):
+    async def get_node_list(self) -> list[type[Node]]:
+        register_folders()
+        install_samples()
+        return NODES

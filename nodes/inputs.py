@@ -1,0 +1,72 @@
+"""Builders of inputs. Every widget is optional, so that an API prompt names only what it changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from comfy_api.latest import io
+from torch import Tensor
+
+Adapter = io.Custom("ISP_ADAPTER")
+CSD = io.Custom("ISP_CSD")
+VGG = io.Custom("ISP_VGG")
+
+
+def advanced(spec: Any) -> Any:
+    spec.extra_dict["advanced"] = True  # older hosts have no argument for it
+    return spec
+
+
+def number(name: str, default: float, low: float, high: float, tooltip: str, step: float = 0.01) -> Any:
+    return io.Float.Input(name, optional=True, default=default, min=low, max=high, step=step, tooltip=tooltip)
+
+
+def integer(name: str, default: int, low: int, high: int, tooltip: str, **more: Any) -> Any:
+    return io.Int.Input(name, optional=True, default=default, min=low, max=high, tooltip=tooltip, **more)
+
+
+def choice(name: str, options: Sequence[str], tooltip: str, default: str | None = None) -> Any:
+    return io.Combo.Input(name, list(options), optional=True, default=default or options[0], tooltip=tooltip)
+
+
+def switch(name: str, default: bool, tooltip: str) -> Any:
+    return io.Boolean.Input(name, optional=True, default=default, tooltip=tooltip)
+
+
+def text(name: str, tooltip: str, default: str = "") -> Any:
+    return io.String.Input(name, optional=True, multiline=True, default=default, tooltip=tooltip)
+
+
+def seed(tooltip: str) -> Any:
+    return integer("seed", 0, 0, 2**64 - 1, tooltip, control_after_generate=True)
+
+
+def model() -> Any:
+    return io.Model.Input("model", tooltip="An SDXL or SD1.5 model.")
+
+
+def vae(tooltip: str, optional: bool = False) -> Any:
+    return io.Vae.Input("vae", optional=optional, tooltip=tooltip)
+
+
+def image(name: str, tooltip: str, optional: bool = False) -> Any:
+    return io.Image.Input(name, optional=optional, tooltip=tooltip)
+
+
+def mask(what: str) -> Any:
+    return io.Mask.Input("mask", optional=True, tooltip=f"Where in the output {what}: white fully, grey partly.")
+
+
+def span(start: float = 0.0, end: float = 1.0) -> list[Any]:
+    return [
+        advanced(number("start_percent", start, 0, 1, "Where in the noise schedule to start; 0 is the noisiest.")),
+        advanced(number("end_percent", end, 0, 1, "Where in the noise schedule to stop; 1 is the last step.")),
+    ]
+
+
+def painted(region: Tensor | None) -> Tensor | None:
+    if region is not None and not region.any():
+        raise ValueError(
+            "The mask is empty, so nothing would change. Paint one (right-click Load Image, Open in "
+            "MaskEditor), or disconnect it."
+        )
+    return region

@@ -1,0 +1,174 @@
+"""Nodes that take style or structure from reference rows, with no extra weights."""
+
+import math
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..core.host.ctrl_x import CtrlXPatch, Source
+from ..core.host.decoders import check_vae
+from ..core.host.inversion import inversion_of
+from ..core.host.reference_modes import MODES, ReferencePatch
+from ..core.host.run import Span, attach
+from ..core.host.style_aligned import StyleAlignedPatch
+from . import inputs
+from .base import Node
+from .inputs import advanced, choice, image, integer, number, switch
+
+ADAIN = {"queries and keys": "qk", "queries, keys and values": "qkv", "queries": "q", "keys": "k", "none": ""}
+
+
+def _prompt(name: str) -> Any:
+    tooltip = f"What the {name} picture shows, or should show if none is given. The default is the output's prompt."
+    return io.Conditioning.Input(f"{name}_prompt", optional=True, tooltip=tooltip)
+
+
+class CtrlX(Node):
+    """Takes structure from one picture (a photo, sketch, depth map or render) and appearance from another.
+    A picture that is left out is generated alongside the output."""
+
+    title = "Ctrl-X"
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            inputs.model(),
+            inputs.vae("Encodes the reference pictures."),
+            image("structure", "The layout to follow: one picture, or one for each frame.", optional=True),
+            image("appearance", "The look to take.", optional=True),
+            _prompt("structure"),
+            _prompt("appearance"),
+            number("structure_schedule", 0.6, 0, 1, "The share of the steps with structure control."),
+            number("appearance_schedule", 0.6, 0, 1, "The share of the steps with appearance transfer."),
+            integer("recurrences", 2, 0, 8, "How often each step in the range is redone, which removes artefacts."),
+            advanced(number("recurrence_start", 0.1, 0, 1, "The share of the steps before self-recurrence starts.")),
+            advanced(number("recurrence_end", 0.5, 0, 1, "The share of the steps before it ends.")),
+        ]
+
+    @staticmethod
+    def run(
+        model: Any,
+        vae: Any,
+        structure: Tensor | None,
+        appearance: Tensor | None,
+        structure_prompt: Any,
+        appearance_prompt: Any,
+        structure_schedule: float,
+        appearance_schedule: float,
+        recurrences: int,
+        recurrence_start: float,
+        recurrence_end: float,
+    ) -> Any:
+        check_vae(model, vae)
+        if all(given is None for given in (structure, appearance, structure_prompt, appearance_prompt)):
+            raise ValueError("Ctrl-X has nothing to follow. Connect a structure or appearance picture or prompt.")
+        if recurrences and recurrence_start >= recurrence_end:
+            raise ValueError("recurrence_start must be below recurrence_end. To switch it off, set recurrences to 0.")
+        if not structure_schedule and not appearance_schedule:
+            return model
+        sources = (
+            Source(structure, structure_prompt, structure_schedule),
+            Source(appearance, appearance_prompt, appearance_schedule),
+        )
+        return attach(model, CtrlXPatch(*sources, vae, recurrences, recurrence_start, recurrence_end))
+
+
+class StyleAligned(Node):
+    """Gives a whole batch the style of its first image, or of an inverted picture."""
+
+    title = "StyleAligned"
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            inputs.model(),
+            io.Latent.Input("reference", optional=True, tooltip="A real picture, from ReNoise Inversion."),
+            number("shift", 0.0, -5, 5, "Added to the reference's logits. Use 0.69 (twice the weight) for a real one."),
+            number("scale", 1.0, 0, 2, "Multiplies the reference's keys. 0.5 stops a famous picture being copied."),
+            switch("share_group_norm", False, "Also share normalisation statistics: closer colours."),
+            advanced(choice("adain", list(ADAIN), "Which projections take the reference's mean and deviation.")),
+            advanced(number("unshared_layers", 0.0, 0, 0.9, "The share of the layers, evenly spread, left alone.")),
+            advanced(switch("fully_shared", False, "All images attend to all. Content leaks, and cost is quadratic.")),
+            advanced(
+                number("reference_offset", 0.1, 0, 0.5, "The share of the inversion's noisiest steps that is skipped.")
+            ),
+        ]
+
+    @staticmethod
+    def run(model: Any, reference: Any, adain: str, fully_shared: bool, **settings: Any) -> Any:
+        record = reference and inversion_of(model, reference)
+        if reference is not None and record is None:
+            raise ValueError("The reference is not inverted. Pass it through ReNoise Inversion first.")
+        if record and fully_shared:
+            raise ValueError("fully_shared works within a batch. Switch it off, or disconnect the reference.")
+        return attach(model, StyleAlignedPatch(record, fully_shared, adain=ADAIN[adain], **settings))
+
+
+class Reference(Node):
+    """Lets the model look at a picture while it draws: the reference modes of sd-webui-controlnet."""
+
+    title = "Reference"
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            inputs.model(),
+            inputs.vae("Encodes the reference pictures."),
+            image("reference", "The picture to look at."),
+            choice("mode", MODES, "Attention to the reference, AdaIN to its statistics, or both."),
+            number("weight", 1.0, 0, 2, "How many layers take part. Attention has all of them at 1, AdaIN near 2."),
+            number("style_fidelity", 0.5, 0, 1, "Higher lets CFG amplify the reference."),
+            *inputs.span(),
+        ]
+
+    @staticmethod
+    def run(
+        model: Any,
+        vae: Any,
+        reference: Tensor,
+        mode: str,
+        weight: float,
+        style_fidelity: float,
+        start_percent: float,
+        end_percent: float,
+    ) -> Any:
+        check_vae(model, vae)
+        patch = ReferencePatch(reference, vae, mode, weight, style_fidelity, Span(start_percent, end_percent))
+        return attach(model, patch) if weight else model
+
+
+class PromptBatch(Node):
+    """Encodes one prompt for each image of a batch."""
+
+    title = "Prompt Batch"
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        return [
+            io.Clip.Input("clip", tooltip="The checkpoint's text encoder."),
+            inputs.text("prompts", "One line for each image.", "a toy train\na toy aeroplane"),
+            inputs.text("suffix", "Words added to every line, such as the style."),
+        ]
+
+    @classmethod
+    def outputs(cls) -> list[Any]:
+        return [
+            io.Conditioning.Output(tooltip="A prompt for each image."),
+            io.Int.Output(display_name="count", tooltip="The number of prompts, for the latent's batch_size."),
+        ]
+
+    @staticmethod
+    def run(clip: Any, prompts: str, suffix: str) -> Any:
+        lines = [line.strip() for line in prompts.splitlines() if line.strip()]
+        if not lines:
+            raise ValueError("There is no prompt. Write one line for each image.")
+        texts = [f"{line}, {suffix.strip()}" if suffix.strip() else line for line in lines]
+        contexts, extras = zip(*(clip.encode_from_tokens_scheduled(clip.tokenize(t))[0] for t in texts), strict=True)
+        # Repeating a context leaves attention over it unchanged.
+        length = math.lcm(*(context.shape[1] for context in contexts))
+        context = torch.cat([context.repeat(1, length // context.shape[1], 1) for context in contexts])
+        pooled = [extra.get("pooled_output") for extra in extras]
+        extra = extras[0] if pooled[0] is None else extras[0] | {"pooled_output": torch.cat(pooled)}
+        return [[context, extra]], len(lines)

@@ -1,0 +1,62 @@
+"""The whole job in one node, which expands into the separate ones so that the host caches each."""
+
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import GraphBuilder
+
+from ..core.recipes import NEGATIVE_PROMPT, PRESETS
+from ..core.wiring import restyle_graph
+from . import inputs, pictures
+from .base import Node
+from .inputs import advanced, image, number
+
+
+class Restyle(Node):
+    """Repaints a photo in the style of one picture. Changing a dial or the style picture does not
+    repeat the inversion."""
+
+    title = "Restyle"
+    expands = True
+
+    @classmethod
+    def inputs(cls) -> list[Any]:
+        sockets = [
+            inputs.model(),
+            io.Clip.Input("clip", tooltip="The checkpoint's text encoder."),
+            inputs.vae("The checkpoint's VAE."),
+            inputs.Adapter.Input("adapter", tooltip="From Load IP-Adapter."),
+            io.ControlNet.Input("control_net", tooltip="A tile or union ControlNet."),
+            image("photo", "The photo, of any size and shape."),
+            image("painting", "The picture whose style to take."),
+            inputs.mask("the photo is repainted"),
+            pictures.transparency(),
+            inputs.CSD.Input("csd", optional=True, tooltip="From Load CSD, to add guidance."),
+        ]
+        for socket in sockets:
+            socket.extra_dict["rawLink"] = True  # the host can cache by links, but not by values
+        return [
+            *sockets,
+            number("style", 1.0, 0, 1.5, "How strongly the painting's colours and strokes apply.", step=0.05),
+            number("structure", 1.0, 0, 2, "How closely the photo's outlines and detail are kept.", step=0.05),
+            inputs.choice("preset", list(PRESETS), "paper has the official script's numbers, and is 3 times slower."),
+            pictures.keep_colours(),
+            pictures.size(),
+            inputs.seed("Another seed lays the strokes differently."),
+            inputs.text("prompt", "What the photo shows. It may be blank."),
+            advanced(inputs.text("negative_prompt", "What to avoid.", NEGATIVE_PROMPT)),
+        ]
+
+    @classmethod
+    def outputs(cls) -> list[Any]:
+        return [io.Image.Output(tooltip="The repainted photo, at its own size.")]
+
+    @staticmethod
+    def run(preset: str, style: float, structure: float, **given: Any) -> Any:
+        graph = GraphBuilder()
+
+        def add(kind: str, name: str, **values: Any) -> Any:
+            return graph.node(kind, name, **values).out
+
+        result = restyle_graph(add, PRESETS[preset].dialled(style, structure), **given)
+        return io.NodeOutput(result, expand=graph.finalize())
