@@ -12,7 +12,7 @@ from .rig import rig
 
 
 def _quality(args: argparse.Namespace) -> tuple[Any, str]:
-    groups = list(dict.fromkeys(["main", *(args.rows or ([] if args.json else quality.GROUPS))]))
+    groups = ["main"] if args.json else args.rows or list(quality.GROUPS)
     with rig(args.models, args.set) as host:
         pairs = load_pairs(args.split, args.pairs, host.side, args.photos, args.paintings)
         pictures = quality.make_pictures(host, pairs, groups)
@@ -21,11 +21,11 @@ def _quality(args: argparse.Namespace) -> tuple[Any, str]:
     title = f"{'Real models' if args.models else 'The miniature'}, {len(pairs)} {source}"
     quality_report.write(args.out, scores, pictures, pairs, title)
     print(f"The table, plot and contact sheet are in {args.out}.", file=sys.stderr)
-    return quality.summary(scores), f"{title}\n\n{quality_report.table(scores)}"
+    return quality.summary(scores) if args.json else None, f"{title}\n\n{quality_report.table(scores)}"
 
 
 def _speed(args: argparse.Namespace) -> tuple[Any, str]:
-    cases = list(dict.fromkeys(["main", *(args.cases or ([] if args.json else speed.CASES))]))
+    cases = ["main"] if args.json else args.cases or list(speed.CASES)
     return speed.benchmark(args.models, args.set, args.peer, cases, args.repeats, args.reserve_vram)
 
 

@@ -38,8 +38,8 @@ def _plot(scores: dict[str, Scores], title: str) -> Figure:
     dial = [row for name, row in scores.items() if name.startswith("style ") or name == "default"]
     lines = {"our style dial": dial, FINISHED_BASELINE: sweep_of(scores, FINISHED_BASELINE)}
     for axes, key in zip(figure.subplots(1, 2), DISTANCES[:2], strict=True):
-        points = [(row["content_distance"], row[key]) for row in sweep_of(scores, BASELINE)]
-        axes.scatter(*zip(*points, strict=True), color="grey", s=16, label="baseline sweep")
+        sweep = sweep_of(scores, BASELINE)
+        axes.scatter(*([row[k] for row in sweep] for k in ("content_distance", key)), c="grey", s=16, label=BASELINE)
         for label, rows in lines.items():
             if len(rows) > 1:
                 axes.plot(*zip(*sorted((r["content_distance"], r[key]) for r in rows), strict=True), ".-", label=label)

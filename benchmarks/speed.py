@@ -101,7 +101,7 @@ def _guided(job: Job, through_unet: bool) -> Graph:
     return graph
 
 
-def _builder(host: Rig, contender: str, peer: bool) -> Callable[[Job], Graph]:
+def builder(host: Rig, contender: str, peer: bool) -> Callable[[Job], Graph]:
     if contender in METHODS:
         return partial(with_pictures, graph=host.workflow(contender))
     builders: dict[str, Callable[[Job], Graph]] = {
@@ -122,7 +122,7 @@ def _counting_rows(graph: Graph, model: list[Any]) -> Graph:
     return graph | {"counter": {"class_type": "BenchCountRows", "inputs": {"model": model}}}
 
 
-def _measure(host: Rig, case: Case, build: Callable[[Job], Graph], repeats: int) -> dict[str, Any]:
+def measure(host: Rig, case: Case, build: Callable[[Job], Graph], repeats: int) -> dict[str, Any]:
     server, loaded, side = host.server, host.workflow("instantstyle_plus"), round(host.side * case.scale)
     (pair,) = load_pairs("report", 1, side, None, None)
     photo = resize(pair.photo, (round(side / case.aspect**0.5), round(side * case.aspect**0.5)))
@@ -178,13 +178,13 @@ def benchmark(
     gpu = torch.cuda.is_available()
     device = torch.cuda.get_device_name() if gpu else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
     weights = "real models" if given else "full-size random weights" if gpu else "the miniature"
-    results = {}
+    runs, results = [(case, name) for case in cases for name in CASES[case].contenders], {}
     with _models(given) as models:
-        for case, contender in tqdm([(case, name) for case in cases for name in CASES[case].contenders], disable=None):
+        for case, contender in tqdm(runs, disable=None):
             # The baseline's weights are resident, unless memory is short. Ours get the default flags.
             flags = ["--reserve-vram", str(reserve)] if reserve else ["--highvram"] * (contender == "stock")
             with rig(models, overrides, flags, [peer.resolve()] if peer else []) as host:
-                results[case, contender] = _measure(host, CASES[case], _builder(host, contender, bool(peer)), repeats)
+                results[case, contender] = measure(host, CASES[case], builder(host, contender, bool(peer)), repeats)
     columns = ("Warm s", "Peak GiB", "Cold s", "UNet rows", "Inversion s", "Adapters s", "Sampling s", "Other s")
     lines = [f"{device}, {weights}", "", f"| Case | Graph | {' | '.join(columns)} |", "|---" * (2 + len(columns)) + "|"]
     for (case, contender), figures in results.items():

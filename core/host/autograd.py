@@ -52,6 +52,16 @@ def differentiating() -> Iterator[None]:
         yield
 
 
+def on_copies(patch: Callable[..., Any]) -> Callable[..., Any]:
+    """Patches such as FreeU change tensors in place, which the backward pass needs as they were."""
+
+    def safely(*args: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+            return patch(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
+
+    return safely
+
+
 def _recompute(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # The UNet goes on changing its options, and the backward pass needs them as they are now.
     kwargs = {name: dict(value) if isinstance(value, dict) else value for name, value in kwargs.items()}

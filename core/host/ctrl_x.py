@@ -15,7 +15,7 @@ from ..methods.pairing import BatchSize, batch_sizes, repeated
 from ..methods.renoise import Step
 from .edits import At, Edits, Site
 from .recurrence import with_recurrence
-from .references import Probe, ReferenceRows, by_chunk, encode_for, noised
+from .references import Probe, ReferenceRows, encode_for, noised
 from .rows import POSITIVE, Rows
 from .run import Patch, Run, Stage, logger
 from .unet import Layer, inputs, outputs
@@ -173,4 +173,5 @@ class _CtrlXStage(Stage):
 
 
 def _in_positive_rows(rows: Rows, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    return by_chunk(rows, lambda branch, own: repeated(change(own), len(own)) if branch == POSITIVE else own, [tensor])
+    chunks = zip(rows.branches, rows.split(tensor), strict=True)
+    return torch.cat([repeated(change(own), len(own)) if branch == POSITIVE else own for branch, own in chunks])

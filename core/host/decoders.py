@@ -10,6 +10,7 @@ from torch import Tensor
 from .autograd import recomputing
 from .memory import managed, on_device
 from .model_files import TAESD
+from .unet import UNet
 
 
 class Decoder(Protocol):
@@ -65,6 +66,7 @@ class _Full:
 
 def find_decoder(model: ModelPatcher, vae: Any | None) -> Decoder:
     """TAESD where the user has it, or else the VAE."""
+    UNet(model)
     latent_format = model.get_model_object("latent_format")
     name = latent_format.taesd_decoder_name
     if files := [file for file in TAESD.files() if file.startswith(name)]:
@@ -76,5 +78,6 @@ def find_decoder(model: ModelPatcher, vae: Any | None) -> Decoder:
 
 
 def check_vae(model: ModelPatcher, vae: Any) -> None:
+    UNet(model)
     if vae.latent_channels != model.get_model_object("latent_format").latent_channels:
         raise ValueError("This VAE belongs to another model family. Connect the checkpoint's own VAE.")

@@ -1,6 +1,7 @@
 """Changing one UNet call, while leaving other packs' patches in force.
 
 An edit is `edit(proceed, *arguments)`, where `proceed` is whatever would have run in its place.
+It is given all the call's rows and passes all of them on, so that edits stack.
 Edits are bound for one call at a time, so nothing stays behind on a model that others share.
 """
 

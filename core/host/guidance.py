@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..methods.guidance import Losses, ascent, pull_back
 from ..methods.pairing import BatchSize
-from .autograd import differentiating, recomputing
+from .autograd import differentiating, on_copies, recomputing
 from .decoders import Decoder
 from .memory import on_device
 from .run import Patch, Run, Span, Stage, attach, run_of
 
 UNET_BYTES_PER_PIXEL = 2000
+BLOCK_PATCHES = ("input_block_patch", "input_block_patch_after_skip", "output_block_patch")
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,12 @@ def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Tensor:
 def predict_with_graph(run: Run, prompt: list[dict[str, Any]], x: Tensor, sigma: Tensor) -> Tensor:
     constants = {entry["control"]: _ConstantControl(entry["control"]) for entry in prompt if entry.get("control")}
     prompt = [entry | {"control": constants.get(entry.get("control"))} for entry in prompt]
-    patches = run.options["transformer_options"].get("patches", {})
-    # The host adds ControlNet residuals in place, to skip tensors that the backward pass needs.
-    after_skip = [*patches.get("input_block_patch_after_skip", []), lambda h, _: h.clone()]
-    options = run.options_with(
-        patches=patches | {"input_block_patch_after_skip": after_skip},
-        optimized_attention_override=_differentiable_attention,
-    )
+    patches = dict(run.options["transformer_options"].get("patches", {}))
+    # The host adds ControlNet residuals to the skip tensors in place, so the next block gets a copy.
+    patches["input_block_patch_after_skip"] = [*patches.get("input_block_patch_after_skip", []), lambda h, _: h]
+    for name in BLOCK_PATCHES:
+        patches[name] = [on_copies(patch) for patch in patches.get(name, [])]
+    options = run.options_with(patches=patches, optimized_attention_override=_differentiable_attention)
     with recomputing(run.unet.network, BasicTransformerBlock):
         return comfy.samplers.calc_cond_batch(run.guider.inner_model, [prompt], x, sigma, options)[0]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..methods import renoise
 from ..methods.pairing import repeated
-from .run import attach
+from .run import attach, check_size
 
 RECORD = "instantstyle_plus_inversion"
 Latent = dict[str, Any]
@@ -59,6 +59,7 @@ def check_latent(model: ModelPatcher, samples: Tensor) -> None:
             f"The latent has shape {tuple(samples.shape)}, but this model takes a batch with {channels} "
             "channels. Encode the picture with the checkpoint's own VAE."
         )
+    check_size(samples.shape)
 
 
 def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:

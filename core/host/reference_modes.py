@@ -12,8 +12,8 @@ from ..methods.pairing import BatchSize, batch_sizes
 from ..methods.shared_attention import attend_with_reference, channel_adain, group_moments
 from ..methods.tensors import Attend
 from .edits import At, Edits, Site
-from .references import Probe, ReferenceRows, by_chunk, encode_for, noised
-from .rows import POSITIVE, Rows
+from .references import Probe, ReferenceRows, encode_for, noised
+from .rows import NEGATIVE, POSITIVE, Rows
 from .run import Patch, Run, Span, Stage
 from .unet import MIDDLE, Block, Layer, UNet, inputs, outputs
 
@@ -79,23 +79,18 @@ class _ReferenceStage(Stage):
     def edits(self, rows: Rows) -> Edits:
         return {site: partial(change, rows, site) for site, change in self.changes.items()} if self.active() else {}
 
-    def _blend(self, branch: int, referenced: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+    def _blend(self, rows: Rows, referenced: Tensor, plain: Callable[[], Tensor]) -> Tensor:
         """The less the negative rows see of the reference, the more CFG amplifies it."""
-        if branch == POSITIVE or self.fidelity == 0:
-            return referenced()
-        return plain() if self.fidelity == 1 else torch.lerp(referenced(), plain(), self.fidelity)
+        if NEGATIVE not in rows.branches or self.fidelity == 0:
+            return referenced
+        chunks = zip(rows.branches, rows.split(referenced), rows.split(plain()), strict=True)
+        return torch.cat([a if branch == POSITIVE else torch.lerp(a, b, self.fidelity) for branch, a, b in chunks])
 
-    def _attention(self, heads: int, rows: Rows, site: Site, attend: Attend, *qkv: Tensor) -> Tensor:
-        def chunk(branch: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            ref_k, ref_v = self.recorded.read(site, branch)
-            referenced = partial(attend_with_reference, attend, q, k, v, ref_k, ref_v, heads)
-            return self._blend(branch, referenced, partial(attend, q, k, v))
-
-        return by_chunk(rows, chunk, qkv)
+    def _attention(self, heads: int, rows: Rows, site: Site, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ref_k, ref_v = self.recorded.read_for(site, rows)
+        referenced = attend_with_reference(attend, q, k, v, ref_k, ref_v, heads)
+        return self._blend(rows, referenced, lambda: attend(q, k, v)[:, : q.shape[1]])
 
     def _adain(self, rows: Rows, site: Site, part: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        def chunk(branch: int, own: Tensor) -> Tensor:
-            mean, variance = self.recorded.read(site, branch)
-            return self._blend(branch, partial(channel_adain, own, (mean, variance)), lambda: own)
-
-        return by_chunk(rows, chunk, [part(*args, **kwargs)])
+        own, (mean, variance) = part(*args, **kwargs), self.recorded.read_for(site, rows)
+        return self._blend(rows, channel_adain(own, (mean, variance)), lambda: own)

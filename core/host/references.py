@@ -5,7 +5,7 @@ splits or orders the rows that then read them. The pass stops at the last layer 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -89,8 +89,8 @@ class ReferenceRows:
         kept = self._kept[site]
         return kept.get(branch) or kept[0]
 
-
-def by_chunk(rows: Rows, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    """Apply `function(branch, *chunks)` to each prompt's rows."""
-    chunks = zip(rows.branches, *map(rows.split, tensors), strict=True)
-    return torch.cat([function(*chunk) for chunk in chunks])
+    def read_for(self, site: Site, rows: Rows) -> Features:
+        """The same with one entry per row, each from its own prompt's pass."""
+        found = {branch: self.read(site, branch) for branch in rows.branches}
+        count = len(found[rows.branches[0]])
+        return tuple(rows.spread({branch: kept[i] for branch, kept in found.items()}) for i in range(count))

@@ -47,6 +47,10 @@ class Rows:
         """A row for each row, from a tensor per branch with one entry per image, or one for all."""
         return torch.cat([repeated(by_branch[branch], self.images) for branch in self.branches])
 
+    def firsts(self, rows: Tensor) -> Tensor:
+        """For each row, the first of its chunk."""
+        return rows[:: self.images].repeat_interleave(self.images, 0)
+
     def cut(self, picture: Tensor, scale: int = 1) -> Tensor:
         """Each row's part of a picture that lies over the whole latent at `scale` times its size."""
         parts = [

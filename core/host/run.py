@@ -22,6 +22,7 @@ from .unet import UNet
 
 KEY = "instantstyle_plus"
 EDITOR = "instantstyle_plus_editor"  # a transformer option that replaces the stages' edits for a call
+MAX_IMAGES, MAX_SIDE, MAX_BATCH_PIXELS = 256, 4096, 300_000_000
 logger = logging.getLogger("InstantStyle-Plus")
 
 
@@ -68,6 +69,11 @@ class Span:
             )
 
 
+def warn_idle(name: str) -> None:
+    # No error: a model may be shared by samplers that each run a part of the schedule.
+    logger.warning("%s has no effect: no step of this run lies between its start and end.", name)
+
+
 class StopUNet(Exception):
     """Raised by an edit once the rest of the UNet is of no use."""
 
@@ -109,7 +115,7 @@ class Run:
     def during(self, span: Span, name: str) -> Callable[[], bool]:
         """A test of whether the current evaluation lies in `span`."""
         if not self.steps_in(span):
-            logger.warning("%s has no effect: no step of this run lies between its start and end.", name)
+            warn_idle(name)
         contains = self._contains(span)
         return lambda: contains(self.sigma)
 
@@ -158,6 +164,15 @@ def attach(model: ModelPatcher, *patches: Patch, networks: Sequence[ModelPatcher
     return model
 
 
+def check_size(shape: Sequence[int]) -> None:
+    images, pixels = shape[0], 64 * math.prod(shape[2:])
+    if images > MAX_IMAGES or pixels > MAX_SIDE**2 * 1.1 or images * pixels > MAX_BATCH_PIXELS:
+        raise ValueError(
+            f"{images} x {pixels / 1e6:.1f} megapixels is over the limit of {MAX_IMAGES} images, {MAX_SIDE} px "
+            f"square each and {MAX_BATCH_PIXELS // 10**6} megapixels in all. Use Prepare Image, or split the batch."
+        )
+
+
 def check_enough_latents(images: int, sizes: list[BatchSize]) -> None:
     if paired_count([("latents", images), *sizes]) != images:
         name, count = max(sizes, key=lambda size: size[1])
@@ -180,6 +195,7 @@ def _sample(
     **kwargs: Any,
 ) -> Tensor:
     guider = executor.class_obj
+    check_size(noise.shape)
     entries = [entry for prompt in guider.conds.values() for entry in prompt if "cross_attn" in entry]
     prompts = [("prompts", len(entry["cross_attn"])) for entry in entries]
     check_enough_latents(len(noise), [*batches_of(guider.model_patcher), *prompts])
@@ -193,9 +209,9 @@ def _sample(
         options[KEY] = run
         samples = executor(noise, latent, sampler, sigmas, mask, callback, disable_pbar, seed, **kwargs)
     finally:
-        # A failed job's traceback outlives it; it must not hold device memory.
-        run.stages.clear()
-        run.options = {}
+        # Left to the garbage collector, cycles and tracebacks would hold device memory and the model.
+        for finished in (*run.stages, run):
+            vars(finished).clear()
         options.pop(KEY, None)
     if not samples.isfinite().all():
         raise ValueError(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..methods.pairing import paired_count, repeated
 from .inversion import RECORD, Inversion, Latent, check_latent, inversion_of
-from .run import attach, batches_of
+from .run import attach, batches_of, check_size
 from .tile import tile_batches
 
 
@@ -51,7 +51,8 @@ def _resume(
 
 def sample(model: ModelPatcher, positive: Any, negative: Any, latent: Latent, settings: Settings) -> Latent:
     model = attach(model)
-    if latent["samples"].any() or not latent["samples"].numel():  # the host refits an empty latent itself
+    check_size(latent["samples"].shape)
+    if latent["samples"].any() or not len(latent["samples"]):  # the host refits an all-zero latent itself
         check_latent(model, latent["samples"])
     record = inversion_of(model, latent)
     masks = latent.get("noise_mask")

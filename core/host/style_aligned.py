@@ -15,7 +15,7 @@ from ..methods.shared_attention import adain, attend_jointly, attend_with_refere
 from ..methods.tensors import Attend, token_moments
 from .edits import At, Edits, Site
 from .inversion import Inversion
-from .references import Features, Probe, ReferenceRows, by_chunk
+from .references import Features, Probe, ReferenceRows
 from .rows import Rows
 from .run import Patch, Run, Stage
 
@@ -73,25 +73,29 @@ class _StyleAlignedStage(Stage):
         return {site: partial(self._edit, rows, site) for site in self.sharers}
 
     def _edit(self, rows: Rows, site: Site, proceed: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        def chunk(branch: int, *own: Tensor) -> Tensor:
-            if self.patch.fully_shared and site[0] is At.SELF_ATTENTION:
-                return attend_jointly(proceed, *own)
-            if self.recorded:
-                return self.sharers[site](proceed, self.recorded.read(site, branch), *own)
-            first, rest = [t[:1] for t in own], [t[1:] for t in own]
-            return torch.cat([proceed(*first), self.sharers[site](proceed, self.probes[site](None, *first), *rest)])
+        if self.patch.fully_shared and site[0] is At.SELF_ATTENTION:
+            q, k, v = tensors
+            return attend_jointly(proceed, q, k, v, rows.images)
+        if self.recorded:
+            reference = self.recorded.read_for(site, rows)
+        else:
+            reference = tuple(map(rows.firsts, self.probes[site](None, *tensors)))
+        return self.sharers[site](rows, proceed, reference, *tensors)
 
-        return by_chunk(rows, chunk, tensors)
-
-    def _attention(self, heads: int, attend: Attend, reference: Features, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attention(
+        self, heads: int, rows: Rows, attend: Attend, reference: Features, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
         q_mean, q_std, ref_k, ref_v = reference
         patch = self.patch
         q = adain(q, (q_mean, q_std)) if "q" in patch.adain else q
         k = adain(k, token_moments(ref_k)) if "k" in patch.adain else k
         v = adain(v, token_moments(ref_v)) if "v" in patch.adain else v
-        return attend_with_reference(attend, q, k, v, patch.scale * ref_k, ref_v, heads, patch.shift)
+        scaled = patch.scale * ref_k
+        if not self.recorded:  # the reference sees itself twice, which is the same as once
+            scaled[:: rows.images] = ref_k[:: rows.images]
+        return attend_with_reference(attend, q, k, v, scaled, ref_v, heads, patch.shift)
 
 
-def _group_norm(norm: nn.GroupNorm, _: Any, reference: Features, x: Tensor) -> Tensor:
+def _group_norm(norm: nn.GroupNorm, _rows: Rows, _forward: Any, reference: Features, x: Tensor) -> Tensor:
     weight, bias = comfy.ops.cast_bias_weight(norm, x)
     return shared_group_norm(x, (reference[0], reference[1]), norm.eps) * weight[:, None, None] + bias[:, None, None]

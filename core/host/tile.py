@@ -1,5 +1,6 @@
 """A tile ControlNet that sees the whole photo, encodes it once, and can be masked."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from ..methods.pairing import BatchSize, batch_sizes, paired_count
 from ..methods.pictures import resize
 from .edits import Options, edited_forward
 from .rows import Rows
-from .run import Span, check_enough_latents, run_of
+from .run import Span, check_enough_latents, run_of, warn_idle
 
 TILE_TYPE = 6  # of union models
 
@@ -70,7 +71,7 @@ class TileControl(comfy.controlnet.ControlBase):
     def pre_run(self, model: Any, percent_to_sigma: Callable[[float], float]) -> None:
         super().pre_run(model, percent_to_sigma)
         self._release()  # the host skips cleanup after a failed run
-        self._sampled = (model, percent_to_sigma)
+        self._sampled = (weakref.ref(model), percent_to_sigma)  # the host caches us, and may drop the model
         network = getattr(self.net, "control_model", None)  # a Control-LoRA is built from the UNet itself
         ours, theirs = (len(getattr(n, "input_blocks", ())) for n in (network, model.diffusion_model))
         if network is not None and ours != theirs:
@@ -79,14 +80,22 @@ class TileControl(comfy.controlnet.ControlBase):
                 "Pair an SDXL ControlNet with SDXL, and an SD1.5 one with SD1.5."
             )
 
+    def _check_span(self, sigmas: Tensor) -> None:
+        high, low = self.timestep_range
+        if not ((low <= sigmas) & (sigmas <= high)).any():
+            warn_idle("The tile ControlNet")
+
     def get_control(self, x: Tensor, t: Tensor, cond: Any, chunks: int, options: Options) -> Any:
         previous = self.previous_controlnet and self.previous_controlnet.get_control(x, t, cond, chunks, options)
         run = run_of(options)
         rows = run.rows(x, options) if run else Rows.of(x, options, {}, x.shape[2:])
         if rows not in self._fitted:
             check_enough_latents(rows.images, self.batches())
+            if not self._fitted and "sample_sigmas" in options:
+                self._check_span(options["sample_sigmas"][:-1])
             self._fitted[rows] = _Fitted(self.net, self.hint, rows)
-            self._fitted[rows].net.pre_run(*self._sampled)
+            model, percent_to_sigma = self._sampled
+            self._fitted[rows].net.pre_run(model(), percent_to_sigma)
         control = self._fitted[rows].residuals(x, t, cond, chunks, options)
         return self.control_merge(control, previous, None) if control and previous else control or previous
 

@@ -18,6 +18,7 @@ LOW_NOISE = 0.695  # timestep 250 of Stable Diffusion's schedule
 LOW_NOISE_ITERATIONS = 5
 LOW_NOISE_AVERAGED = range(5)
 HIGH_NOISE_AVERAGED = range(8, 10)
+MAX_CORRECTION = 18.0  # the paper's ten steps of length 1.8
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,8 @@ def _first_guess(x: Tensor, noise: Tensor, step: Step, history: list[Tensor], se
 
 def _corrected(noise: Tensor, exact: Tensor) -> Tensor:
     """Move toward the noise that lands exactly, but not so far that it stops being noise."""
-    for _ in range(10):
-        noise = noise - 1.8 * torch.nn.functional.normalize(noise - exact, dim=(1, 2, 3))  # type: ignore[arg-type]
-    return noise
+    distance = (exact - noise).square().sum((1, 2, 3), keepdim=True).sqrt()
+    return torch.lerp(noise, exact, (MAX_CORRECTION / distance).clamp(max=1))
 
 
 def invert(

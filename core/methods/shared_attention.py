@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .pairing import repeated
 from .tensors import Attend, standardise_tokens
 
 Moments = tuple[Tensor, Tensor]
@@ -22,23 +21,24 @@ def attend_with_reference(
     attend: Attend, q: Tensor, k: Tensor, v: Tensor, ref_k: Tensor, ref_v: Tensor, heads: int, shift: float = 0
 ) -> Tensor:
     """Attention over a picture's own tokens and the reference's, whose logits are raised by `shift`."""
-    own = k.shape[1]
-    k, v = (torch.cat([mine, repeated(theirs, len(q))], 1) for mine, theirs in ((k, ref_k), (v, ref_v)))
+    tokens, own = q.shape[1], k.shape[1]
+    k, v = torch.cat([k, ref_k], 1), torch.cat([v, ref_v], 1)
     if not shift:
-        return attend(q, k, v)[:, :own]  # a patch that perturbs attention may return the values whole
+        return attend(q, k, v)[:, :tokens]  # a patch that perturbs attention may return the values whole
     # A bias would rule out fused kernels. A spare channel in each head adds the same to the logits.
     width = q.shape[-1] // heads
     q, k, v = (F.pad(t.unflatten(-1, (heads, width)), (0, _SPARE_CHANNELS)) for t in (q, k, v))
     q[..., width] = 1
     k[:, own:, :, width] = shift * math.sqrt(width)
     q = q * math.sqrt(1 + _SPARE_CHANNELS / width)
-    out = attend(q.flatten(2), k.flatten(2), v.flatten(2))[:, :own]
+    out = attend(q.flatten(2), k.flatten(2), v.flatten(2))[:, :tokens]
     return out.unflatten(-1, (heads, -1))[..., :width].flatten(2)
 
 
-def attend_jointly(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All the images' tokens as one sequence."""
-    return attend(*(t.flatten(0, 1)[None] for t in (q, k, v))).reshape(q.shape)
+def attend_jointly(attend: Attend, q: Tensor, k: Tensor, v: Tensor, images: int) -> Tensor:
+    """Each run of `images` rows attends to all of its tokens."""
+    k, v = (t.reshape(len(t) // images, -1, t.shape[-1]).repeat_interleave(images, 0) for t in (k, v))
+    return attend(q, k, v)[:, : q.shape[1]]
 
 
 def group_moments(x: Tensor, groups: int) -> Moments:

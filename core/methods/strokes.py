@@ -27,7 +27,7 @@ def stroke_noise(painting: Tensor, size: Sequence[int], generator: torch.Generat
 
 
 def room_for_strokes(latent: Tensor, spare_outlines: float) -> Tensor:
-    """A weight per position: high where the picture is flat. At `spare_outlines` 1 its rms is 1."""
+    """A weight per position: high where the picture is flat. Its rms is 1 until `spare_outlines` passes 1."""
     detail = blur((latent - blur(latent, 1)).square().mean(1, keepdim=True), 1)
-    flatness = 1 / (1 + detail / detail.mean((2, 3), keepdim=True).clamp(min=1e-12))
-    return flatness**spare_outlines / rms(flatness)
+    flatness = (1 + detail / detail.mean((2, 3), keepdim=True).clamp(min=1e-12)) ** -3
+    return flatness**spare_outlines / rms(flatness ** min(spare_outlines, 1))

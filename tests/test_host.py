@@ -1,0 +1,304 @@
+"""The adapters and the tile ControlNet, in every way that the host runs them, and beside other packs."""
+
+import gc
+import logging
+import weakref
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.lora
+import comfy.samplers
+import nodes as stock
+import pytest
+import torch
+from comfy_extras.nodes_custom_sampler import Guider_DualCFG
+from comfy_extras.nodes_freelunch import FreeU_V2
+from comfy_extras.nodes_pag import PerturbedAttentionGuidance
+from support import error, isp, noise, picture, prompt, sample, schedule, split_rows
+
+from instantstyle_plus.core.host import adapter
+from instantstyle_plus.miniature import loaders
+
+CLOSE = 2e-3
+
+
+def everything(mini, model=None):
+    """Every kind of patch at once."""
+    model = isp.GlobalAdapter(model=mini.styled(model), adapter=mini.adapter, content=picture("cat"), mask=half())
+    model = isp.SeedStrokes(model=model, vae=mini.vae, style=picture("waves"))
+    model = isp.Reference(model=model, vae=mini.vae, reference=picture("mosaic"), mode="reference_adain+attn")
+    return isp.CSDGuidance(model=model, csd=mini.csd, style=picture("waves"), through_unet=True, start_percent=0.7)
+
+
+def half(side=64):
+    return (torch.arange(side) >= side // 2).float().expand(1, side, side)
+
+
+def run_stock(node, **inputs):
+    return getattr(node(), node.FUNCTION)(**inputs)[0]
+
+
+def test_joined_split_and_long_prompts_agree(mini, monkeypatch):
+    model, (text, extra) = everything(mini), prompt("negative")[0]
+    joined = sample(model, *mini.tiled(picture("cat")), batch=2)
+    long = mini.tiled(picture("cat"), negative=[[text.repeat(1, 5, 1), extra]])
+    twice = mini.tiled(picture("cat"), positive=prompt("positive") * 2)
+    assert error(sample(model, *long, batch=2), joined) < 5 * CLOSE
+    assert error(sample(model, *twice, batch=2), joined) < 5 * CLOSE
+    split_rows(model, monkeypatch)
+    assert error(sample(model, *mini.tiled(picture("cat")), batch=2), joined) < 5 * CLOSE
+
+
+def test_a_three_prompt_guider_gives_the_image_to_the_right_rows(mini):
+    model, sigmas, guider = mini.styled(), schedule(mini.model, 4), Guider_DualCFG(mini.styled())
+    guider.set_conds(prompt("positive"), prompt("positive"), prompt("negative"))
+    guider.set_cfg(2, 5)
+    start = noise(1, 4, 8, 8)
+    dual = guider.sample(start, 0 * start, comfy.samplers.sampler_object("euler"), sigmas, disable_pbar=True)
+    assert error(dual * 0.13025, sample(model)) < CLOSE
+
+
+def test_an_area_prompt_sees_its_own_part_of_the_photo_and_the_mask(mini):
+    photo, x, sigmas = picture("cat", 64, 128), noise(1, 4, 8, 16) * 3, schedule(mini.model, 4)[[1, -1]]
+    sizes = {"width": 128, "height": 64}
+    whole = [[text, extra | sizes] for text, extra in prompt("positive")]
+    right = [[text, extra | {"area": (8, 8, 0, 8)}] for text, extra in whole]
+    found = sample(mini.styled(mask=half()), *mini.tiled(photo, right), start=x, sigmas=sigmas, cfg=1)
+    expected = sample(mini.styled(), *mini.tiled(photo[:, :, 64:], whole), start=x[..., 8:], sigmas=sigmas, cfg=1)
+    assert error(found[..., 8:], expected) < 0.03  # the mask's edge is soft
+
+
+def test_a_mask_confines_the_adapter_and_the_controlnet(mini):
+    x, sigmas = noise(1, 4, 32, 32) * 2, schedule(mini.model, 4)[[2, -1]]
+    plain = sample(mini.model, start=x, sigmas=sigmas)
+    for changed in (
+        sample(mini.styled(mask=half()), start=x, sigmas=sigmas),
+        sample(mini.model, *mini.tiled(picture("cat", 256), mask=half(), strength=1), start=x, sigmas=sigmas),
+    ):
+        assert error(changed[..., 20:], plain[..., 20:]) > 2 * error(changed[..., :12], plain[..., :12])
+    assert error(sample(mini.styled(mask=torch.full((1, 5, 7), 0.5))), sample(mini.styled(weight=0.5))) < CLOSE
+
+
+def test_adapters_stack_by_weight(mini):
+    assert error(sample(mini.styled(mini.styled(weight=0.3), weight=0.7)), sample(mini.styled())) < CLOSE
+
+
+def test_batches_pair_by_position_and_one_goes_with_all(mini):
+    styles, photos = [picture("waves"), picture("mosaic")], [picture("cat"), picture("rocket")]
+
+    def restyled(photo, style):
+        positive, negative = mini.tiled(photo)
+        model = isp.SeedStrokes(model=mini.styled(style=style), vae=mini.vae, style=style)
+        return isp.GuidedKSampler(model=model, positive=positive, negative=negative, latent=mini.inverted(photo))["samples"]
+
+    alone = restyled(photos[1], styles[1])
+    for photo, style in ((photos, styles), (photos[1:], styles), (photos, styles[1:])):
+        assert error(restyled(torch.cat(photo), torch.cat(style))[1:], alone) < 5 * CLOSE
+    with pytest.raises(ValueError, match="Cannot pair 3 latents and 2 style pictures"):
+        restyled(torch.cat([*photos, photos[0]]), torch.cat(styles))
+    for model, prompts in ((mini.styled(style=torch.cat(styles)), ()), (mini.model, mini.tiled(torch.cat(photos)))):
+        with pytest.raises(ValueError, match="There are 2 .* but one latent"):
+            sample(model, *prompts)
+
+
+def test_constants_are_computed_once_and_no_layer_reads_a_value_back(mini, monkeypatch):
+    model, projections, encodings, reads = mini.styled(), [], [], []
+    monkeypatch.setattr(adapter.Rows, "spread", lambda *a, f=adapter.Rows.spread: projections.append(1) or f(*a))
+    hook = mini.tile.control_model.input_hint_block[0].register_forward_hook(lambda *_: encodings.append(1))
+    sample(model, *mini.tiled(picture("cat")))
+    hook.remove()
+    assert (len(projections), len(encodings)) == (2, 1)
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reads.extend([func] * (func.__name__ in ("item", "tolist", "__float__", "__bool__", "__int__", "cpu")))
+            return func(*args, **kwargs or {})
+
+    def watched(executor, *args, **kwargs):
+        with Reads():
+            return executor(*args, **kwargs)
+
+    model = isp.GlobalAdapter(model=model, adapter=mini.adapter, content=picture("cat"), end_percent=0.6, mask=half())
+    model.add_wrapper("diffusion_model", watched)
+    sample(model)
+    assert reads == []
+
+
+def test_the_hint_is_stretched_not_cropped_and_equals_the_stock_node(mini):
+    wide = picture("rocket", 64, 192)
+    squeezed = torch.nn.functional.interpolate(wide.movedim(-1, 1), 64, mode="bicubic", antialias=True).clamp(0, 1)
+    inputs = prompt("positive"), prompt("negative"), mini.tile, squeezed.movedim(1, -1), 0.4, 0, 1
+    assert error(sample(mini.model, *mini.tiled(wide)), sample(mini.model, *stock.ControlNetApplyAdvanced().apply_controlnet(*inputs))) < 1e-5
+
+
+def union(types):
+    config = loaders.CONTROLNET_CONFIG | {"model_channels": 320, "channel_mult": [1, 1, 1], "num_res_blocks": [2, 2, 2]}
+    network = comfy.cldm.cldm.ControlNet(hint_channels=3, union_controlnet_num_control_type=types, **config)
+    for weight in network.parameters():
+        weight.normal_(0, 0.03)
+    return comfy.controlnet.ControlNet(network, load_device=torch.device("cpu"))
+
+
+def test_a_union_model_is_set_to_tile(mini):
+    net, photo, prompts = union(8), picture("cat"), {"positive": prompt(""), "negative": prompt("")}
+    x, t, cond = noise(1, 4, 8, 8), torch.ones(1), {"c_crossattn": noise(1, 7, 96), "y": noise(1, 1600)}
+
+    def residual(control):
+        control.pre_run(mini.model.model, mini.model.model.model_sampling.percent_to_sigma)
+        return [control.get_control(x, t, cond, 1, {"cond_or_uncond": [0]})["middle"][0] for _ in range(2)][1]
+
+    ours, by_hand = residual(isp.TileControlNet(**prompts, control_net=net, image=photo)[0][0][1]["control"]), {}
+    for kind in (1, 6):
+        control = net.copy().set_cond_hint(photo.movedim(-1, 1), 0.4)
+        control.set_extra_arg("control_type", [kind])
+        by_hand[kind] = residual(control)
+    assert torch.equal(ours, by_hand[6])
+    assert not torch.equal(ours, by_hand[1])
+    assert net.extra_args == {}
+    net.control_model.num_control_type = 6
+    with pytest.raises(ValueError, match="no tile mode.*promax"):
+        isp.TileControlNet(**prompts, control_net=net, image=photo)
+
+
+@pytest.mark.parametrize(
+    ("stored", "computed", "tolerance"),
+    [(torch.float16, None, 0.02), (torch.bfloat16, None, 0.15), (torch.float8_e4m3fn, torch.float32, 0.5)],
+)
+def test_other_precisions(mini, stored, computed, tolerance):
+    step = {"start": noise(1, 4, 8, 8), "sigmas": schedule(mini.model, 4)[[3, -1]], "cfg": 1.5}
+    model = loaders.load_model(stored, computed)
+    assert error(sample(everything(mini, model), **step), sample(everything(mini), **step)) < tolerance
+
+
+def test_nothing_is_float64_inside_a_step(mini):
+    """Apple's GPUs have no float64."""
+    found = []
+
+    class Doubles(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            found.extend([func] * (getattr(out, "dtype", None) == torch.float64))
+            return out
+
+    model = isp.StyleAligned(model=everything(mini), share_group_norm=True, shift=1)
+    model = isp.CtrlX(model=model, vae=mini.vae, structure=picture("cat"))
+    with Doubles():
+        mini.inverted(picture("cat"), regularise=True, sampler_name="euler_ancestral")
+        sample(model, *mini.tiled(picture("cat")), batch=2)
+    assert found == []
+
+
+@pytest.mark.parametrize("scheduler", comfy.samplers.SCHEDULER_NAMES)
+def test_every_scheduler_inverts_and_resumes(mini, scheduler):
+    photo, blank = picture("cat"), prompt("")
+    latent = mini.inverted(photo, steps=12, scheduler=scheduler, iterations=1)
+    back = isp.GuidedKSampler(model=mini.model, positive=blank, negative=blank, latent=latent, cfg=1)
+    assert error(back["samples"], mini.latent(photo)["samples"]) < 0.35
+
+
+def lora(model):
+    model, key = model.clone(), "diffusion_model.output_blocks.1.1.transformer_blocks.0.attn2.to_q"
+    tensors = {"a.lora_up.weight": noise(64, 4) * 0.3, "a.lora_down.weight": noise(4, 64, seed=2) * 0.3}
+    assert model.add_patches(comfy.lora.load_lora(tensors, {"a": f"{key}.weight"}))
+    return model
+
+
+def slot_owner(model):
+    """As IPAdapter_plus does, it adds itself to whatever holds a slot, which must be of its own class."""
+
+    class Slot:
+        def __init__(self):
+            self.gains = []
+
+        def __call__(self, q, k, v, extra):
+            return comfy.ldm.modules.attention.optimized_attention(q, k, v, extra["n_heads"]) + sum(self.gains) * q
+
+    model = model.clone()
+    slots = model.model_options["transformer_options"].setdefault("patches_replace", {}).setdefault("attn2", {})
+    for depth in range(2):
+        slots.setdefault(("output", 1, depth), Slot()).gains.append(0.3)
+    return model
+
+
+OTHER_PACKS = {
+    "lora": lora,
+    "pag": lambda model: run_stock(PerturbedAttentionGuidance, model=model, scale=2),
+    "freeu": lambda model: run_stock(FreeU_V2, model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2),
+    "slot owner": slot_owner,
+}
+
+
+@pytest.mark.parametrize("other", OTHER_PACKS)
+def test_another_packs_effect_survives_before_and_after_ours(mini, other):
+    model, patch = loaders.load_model(), OTHER_PACKS[other]
+    if other == "freeu":  # it finds its blocks by width, and the miniature's are all alike
+        model.model.model_config.unet_config = model.model.model_config.unet_config | {"model_channels": 16}
+    ours, theirs = sample(everything(mini, model)), sample(patch(model))
+    before, after = sample(everything(mini, patch(model))), sample(patch(everything(mini, model)))
+    assert min(error(both, alone) for both in (before, after) for alone in (ours, theirs)) > 0.01
+    assert error(before, after) < 5 * CLOSE
+    assert torch.equal(sample(everything(mini, model)), ours)
+
+
+def test_a_second_controlnet_before_and_after_ours(mini):
+    def second(prompts):
+        return stock.ControlNetApplyAdvanced().apply_controlnet(*prompts, mini.tile, picture("waves"), 0.5, 0, 0.5)
+
+    plain = prompt("positive"), prompt("negative")
+    before, after = mini.tiled(picture("cat"), *second(plain)), second(mini.tiled(picture("cat")))
+    both = sample(mini.model, *before)
+    assert error(sample(mini.model, *after), both) < CLOSE
+    assert min(error(both, sample(mini.model, *alone)) for alone in (second(plain), mini.tiled(picture("cat")))) > 0.01
+
+
+def test_a_failed_run_leaves_nothing_on_the_shared_model(mini):
+    model, prompts = everything(mini), mini.tiled(picture("cat"))
+    first, fresh = sample(model, *prompts), sample(mini.model)
+    failing = model.clone()
+    failing.set_model_output_block_patch(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sample(failing, *prompts)
+    modules = [*mini.model.model.modules(), *mini.tile.control_model.modules()]
+    assert not any("forward" in vars(module) for module in modules)
+    assert torch.equal(sample(model, *prompts), first)
+    assert torch.equal(sample(mini.model), fresh)
+
+
+def test_a_finished_run_frees_its_model_without_the_garbage_collector(mini):
+    """Otherwise the host reports a leak, and can no longer unload the model."""
+    model = isp.CtrlX(model=everything(mini), vae=mini.vae, structure=picture("cat"))
+    model = isp.StyleAligned(model=model, reference=mini.inverted(picture("waves")))
+    alive = weakref.ref(model)
+    gc.disable()
+    try:
+        sample(model, *mini.tiled(picture("cat")))
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_nan_never_becomes_a_black_picture(mini):
+    model = mini.styled()
+    model.set_model_output_block_patch(lambda h, skip, _: (h * torch.nan, skip))
+    with pytest.raises(ValueError, match="produced NaN"):
+        sample(model)
+    with pytest.raises(ValueError, match="image holds NaN.*--fp32-vae"):
+        isp.FinishImage(image=picture("cat") * torch.nan, photo=picture("cat"))
+
+
+def test_a_range_with_no_step_in_it_says_so(mini, caplog):
+    with caplog.at_level(logging.WARNING):
+        sample(mini.styled(start_percent=0.9, end_percent=0.95), *mini.tiled(picture("cat"), start_percent=0.9, end_percent=0.95))
+    assert "style adapter has no effect" in caplog.text
+    assert "tile ControlNet has no effect" in caplog.text
+
+
+def test_guidance_asks_the_memory_manager_for_room(mini, monkeypatch):
+    asked, load = [], comfy.model_management.load_models_gpu
+    guided = isp.CSDGuidance(model=mini.model, csd=mini.csd, style=picture("waves"))
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda m, **k: asked.append((m, k)) or load(m, **k))
+    sample(mini.model), sample(guided)
+    (plain_models, plain), (models, room) = asked
+    assert len(models) == len(plain_models) + 2
+    assert room["minimum_memory_required"] >= plain["minimum_memory_required"] + 2**30

@@ -1,0 +1,117 @@
+"""The three ways in: a git clone, a registry archive and the wheel."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from PIL import Image
+from support import result, shipped
+
+from instantstyle_plus.cli import ROOT
+from instantstyle_plus.cli.private_host import MINIATURE, host_tree, miniature_folders, private_host
+from instantstyle_plus.nodes import NODES
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+
+def git(*arguments):
+    return subprocess.run(["git", "-C", ROOT, *arguments], check=True, capture_output=True, text=True).stdout.splitlines()
+
+
+def registry_archive(folder):
+    """As the registry's tool packs it: tracked files, less those of .comfyignore."""
+    dropped = git("ls-files", "--cached", "--ignored", "--exclude-from=.comfyignore")
+    for name in set(git("ls-files")) - set(dropped):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / name, folder / name)
+    assert not {"miniature", "tests", "benchmarks"} & {path.name for path in folder.iterdir()}
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 4e6
+
+
+@pytest.mark.parametrize("source", ["clone", "archive"])
+def test_the_pack_works_under_any_folder_name(tmp_path, source):
+    folder = tmp_path / "My Pack-v1.2 (é)"
+    git("clone", "--quiet", "--depth=1", ROOT.as_uri(), folder) if source == "clone" else registry_archive(folder)
+    with private_host(miniature_folders(), [folder, MINIATURE]) as server:
+        nodes = server.get("/object_info")
+        assert {name for name, node in nodes.items() if "My Pack" in node["python_module"]} == {
+            f"ISP{node.__name__}" for node in NODES
+        }
+        assert result(server, shipped("restyle", size=64)).shape == (1, 3, 427, 640)
+
+
+def test_the_wheel_gives_a_working_demo_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-P", "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True)
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", site, *tmp_path.glob("*.whl")], check=True)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "capture_output": True, "text": True}
+    demo = subprocess.run([site / "bin/instantstyle-plus", "demo"], **options)
+    assert demo.returncode == 0, demo.stderr
+    assert Image.open(tmp_path / demo.stdout.strip()).size == (640, 427)
+    assert "needs a git checkout" in subprocess.run([site / "bin/instantstyle-plus", "test"], **options).stderr
+
+
+def test_loading_the_pack_imports_no_heavy_library_opens_no_socket_and_patches_nothing(tmp_path):
+    script = """
+import asyncio, json, sys
+sys.path.insert(0, sys.argv[1])
+import comfy.cli_args
+comfy.cli_args.args.cpu, comfy.cli_args.args.base_directory = True, sys.argv[3]
+import nodes
+def snapshot():
+    modules = [m for name, m in sys.modules.items() if name.startswith(("comfy.", "folder_paths"))]
+    owners = modules + [v for m in modules for v in vars(m).values() if isinstance(v, type)]
+    return {(id(owner), key): id(value) for owner in owners for key, value in vars(owner).items() if callable(value)}
+loop, before, modules, sockets = asyncio.new_event_loop(), snapshot(), set(sys.modules), []
+sys.addaudithook(lambda event, _: sockets.append(event) if event.startswith("socket.") else None)
+assert loop.run_until_complete(nodes.load_custom_node(sys.argv[2]))
+assert before.items() <= snapshot().items()
+print(json.dumps([sockets, sorted({name.split(".")[0] for name in set(sys.modules) - modules})]))
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", script, host_tree(), ROOT, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    sockets, imported = json.loads(done.stdout.splitlines()[-1])
+    assert sockets == []
+    assert not {"open_clip", "timm", "diffusers", "huggingface_hub"} & set(imported)
+
+
+def test_registry_metadata_and_requirements():
+    from comfy_config.config_parser import extract_node_configuration
+
+    config = extract_node_configuration(str(ROOT))
+    assert (config.tool_comfy.display_name, config.project.license.text) == ("InstantStyle-Plus", "GPL-3.0-or-later")
+    assert config.tool_comfy.publisher_id and config.project.urls.repository
+    requirements = (ROOT / "requirements.txt").read_text().split()
+    assert set(requirements) < set(PROJECT["project"]["dependencies"])
+    assert not any(line.startswith("torch") for line in requirements)
+    assert sum(path.stat().st_size for path in MINIATURE.rglob("*.safetensors")) < 25e6
+
+
+HOST = ("comfy", "folder_paths", "latent_preview", "nodes", "server")
+
+
+@pytest.mark.parametrize(
+    ("layer", "may_import", "knows_the_host"),
+    [
+        ("core/methods", ["core.methods"], False),
+        ("core/networks", ["core.networks", "core.methods"], False),
+        ("core/host", ["core.host", "core.networks", "core.methods"], True),
+        ("nodes", ["nodes", "core"], True),
+        ("cli", ["cli"], False),
+    ],
+)
+def test_imports_point_one_way(layer, may_import, knows_the_host):
+    for file in (ROOT / layer).glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                package = layer.split("/")[: len(layer.split("/")) - node.level + 1]
+                assert ".".join([*package, node.module or ""]).startswith(tuple(may_import)), (file, node.module)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for name in [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]:
+                    assert not name.startswith("instantstyle_plus"), file
+                    assert knows_the_host or not name.startswith(HOST), (file, name)
