@@ -65,7 +65,8 @@ class Job:
         keys = {kind: key for key, kind in kinds.items() if kind in LOADERS}
         self.graph: Graph = {key: copy.deepcopy(loaded[key]) for key in keys.values()}
         self.model, self.clip, self.vae = ([keys["CheckpointLoaderSimple"], index] for index in range(3))
-        self.vision, self.adapter, self.control_net, self.csd = ([keys[kind], 0] for kind in LOADERS[1:])
+        links: list[Any] = [[keys[kind], 0] for kind in LOADERS[1:]]
+        self.vision, self.adapter, self.control_net, self.csd = links
         self.photo = self.add("LoadImage", "photo", image=photo)(0)
         self.painting = self.add("LoadImage", "painting", image=painting)(0)
         self.size = size

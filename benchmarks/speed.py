@@ -56,9 +56,9 @@ def _stock(job: Job, peer: bool) -> Graph:
     job.restyle(SAME_WORK)
     model = job.model
     if peer:
-        name = job.graph[job.adapter[0]]["inputs"]["adapter_name"]
+        file = job.graph[job.adapter[0]]["inputs"]["adapter_name"]
         theirs = {
-            "ipadapter": job.add("IPAdapterModelLoader", "peer", ipadapter_file=name)(0),
+            "ipadapter": job.add("IPAdapterModelLoader", "peer", ipadapter_file=file)(0),
             "clip_vision": job.vision,
         }
         theirs |= {"combine_embeds": "concat", "start_at": 0, "end_at": 1, "embeds_scaling": "V only"}

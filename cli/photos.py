@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image, ImageCms, ImageOps
@@ -27,6 +28,7 @@ SUFFIXES = {
     ".webp",
 }
 LOSSLESS_PIXELS = 24_000_000  # a larger PNG can pass ComfyUI's upload limit
+SRGB = ImageCms.createProfile("sRGB")
 
 register_heif_opener()
 
@@ -63,11 +65,12 @@ def read_picture(path: Path) -> Image.Image:
             scale = 255 if picture.mode == "F" else 1 / 257
             picture = picture.convert("F").point(lambda value: value * scale + 0.5).convert("L")
         mode = "RGBA" if picture.has_transparency_data else "RGB"
-        if profile and profile[16:20].decode("latin-1").strip() == picture.mode.removesuffix("A"):
+        if profile:
             source = picture if picture.mode == "CMYK" else picture.convert(mode)
-            picture = ImageCms.profileToProfile(source, io.BytesIO(profile), ImageCms.createProfile("sRGB"), 0, mode)  # type: ignore[arg-type, assignment]
+            with suppress(ImageCms.PyCMSError):  # viewers, too, ignore a profile that does not fit
+                picture = ImageCms.profileToProfile(source, io.BytesIO(profile), SRGB, outputMode=mode) or picture
         picture = picture.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise JobError(f"cannot be read as a picture ({error})") from error
     picture.info = {}  # the server has no use for the camera's or the owner's details
     return picture

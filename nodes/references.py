@@ -11,7 +11,7 @@ from ..core.host.ctrl_x import CtrlXPatch, Source
 from ..core.host.decoders import check_vae
 from ..core.host.inversion import inversion_of
 from ..core.host.reference_modes import MODES, ReferencePatch
-from ..core.host.run import Span, attach
+from ..core.host.run import Span, attach, patches_of
 from ..core.host.style_aligned import StyleAlignedPatch
 from . import inputs
 from .base import Node
@@ -98,6 +98,8 @@ class StyleAligned(Node):
 
     @staticmethod
     def run(model: Any, reference: Any, adain: str, fully_shared: bool, **settings: Any) -> Any:
+        if any(isinstance(patch, StyleAlignedPatch) for patch in patches_of(model)):
+            raise ValueError("This model has StyleAligned already, and can align with one reference. Remove a node.")
         record = reference and inversion_of(model, reference)
         if reference is not None and record is None:
             raise ValueError("The reference is not inverted. Pass it through ReNoise Inversion first.")

@@ -112,7 +112,11 @@ def adapter_file(kind, unet):
                 f"layers.{layer}.{key}": shape
                 for layer in range(4)
                 for key, shape in {
-                    **{f"{norm}.{part}": (192,) for norm in ("0.norm1", "0.norm2", "1.0") for part in ("weight", "bias")},
+                    **{
+                        f"{norm}.{part}": (192,)
+                        for norm in ("0.norm1", "0.norm2", "1.0")
+                        for part in ("weight", "bias")
+                    },
                     **{"0.to_q.weight": (192, 192), "0.to_kv.weight": (384, 192), "0.to_out.weight": (192, 192)},
                     **{"1.1.weight": (768, 192), "1.3.weight": (192, 768)},
                 }.items()

@@ -59,7 +59,9 @@ def sample(model, positive=None, negative=None, *, start=None, sigmas=None, cfg=
     prompts = positive or prompt("positive"), negative or prompt("negative")
     sampler = comfy.samplers.sampler_object(sampler)
     empty = torch.zeros_like(start)
-    out = comfy.sample.sample_custom(model, start / sigmas[0], cfg, sampler, sigmas, *prompts, empty, None, None, True, seed)
+    out = comfy.sample.sample_custom(
+        model, start / sigmas[0], cfg, sampler, sigmas, *prompts, empty, None, None, True, seed
+    )
     return out * scale
 
 

@@ -49,16 +49,25 @@ def test_bench_quality_on_given_folders(tmp_path):
     done = command("bench", "quality", "--json", "--pairs", 1, "--out", tmp_path, *folders)
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout)
-    assert {name: tuple(row) for name, row in figures.items()} == dict.fromkeys(("default", "paper", "baseline"), DISTANCES)
-    assert f"| default | {figures['default']['style_distance']:.3f} |" in (tmp_path / "quality.md").read_text(encoding="utf-8")
+    assert {name: tuple(row) for name, row in figures.items()} == dict.fromkeys(
+        ("default", "paper", "baseline"), DISTANCES
+    )
+    assert f"| default | {figures['default']['style_distance']:.3f} |" in (tmp_path / "quality.md").read_text(
+        encoding="utf-8"
+    )
     assert all(Image.open(tmp_path / name).width > 1000 for name in ("quality.png", "contact_sheet.jpg"))
 
 
 def test_the_speed_baseline_does_the_same_work(server):
     host, case = Rig(server, miniature=True), speed.Case(scale=0.25)
-    rows = [speed.measure(host, case, speed.builder(host, name, peer=False), 1)["rows"] for name in ("stock", "same_work")]
+    rows = [
+        speed.measure(host, case, speed.builder(host, name, peer=False), 1)["rows"] for name in ("stock", "same_work")
+    ]
     assert rows == [150, 150]
-    stock, ours = (speed.builder(host, name, False)(Job(shipped("instantstyle_plus"), "isp_cat.jpg", "isp_waves.jpg", 64)) for name in ("stock", "same_work"))
+    stock, ours = (
+        speed.builder(host, name, False)(Job(shipped("instantstyle_plus"), "isp_cat.jpg", "isp_waves.jpg", 64))
+        for name in ("stock", "same_work")
+    )
     stock["inversion"] = ours["inversion"]  # the two invert differently; the rest must agree
     ours["result"]["inputs"]["images"] = ["decode", 0]
     assert error(result(server, stock), result(server, ours)) < 0.01

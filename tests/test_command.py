@@ -33,7 +33,7 @@ def command(*arguments, **options):
 
 def quick(graph):
     graph = workflows.with_miniature(graph)
-    graph["7"]["inputs"]["size"] = 64
+    graph["7"]["inputs"] |= {"size": 64, "structure": 0}
     return graph
 
 
@@ -70,12 +70,16 @@ SAVERS = {
     "palette.png": lambda path: CAT.quantize().save(path),
     "animated.gif": lambda path: CAT.save(path, save_all=True, append_images=[CAT.rotate(90)]),
     "phone.heic": lambda path: CAT.save(path, quality=90),
-    "profiled.jpg": lambda path: CAT.save(path, icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()),
+    "profiled.jpg": lambda path: CAT.save(
+        path, icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    ),
     "bad profile.jpg": lambda path: CAT.save(path, icc_profile=b"\0" * 16 + b"RGB " + b"\0" * 200),
     "a png named.jpg": lambda path: CAT.save(path, "PNG"),
     "grey.png": lambda path: CAT.convert("L").save(path),
     "grey 16.png": lambda path: Image.fromarray(np.asarray(CAT.convert("L")).astype(np.uint16) * 257).save(path),
-    "grey 16 big-endian.tif": lambda path: Image.fromarray((np.asarray(CAT.convert("L")).astype(int) * 257).astype(">u2")).save(path),
+    "grey 16 big-endian.tif": lambda path: Image.fromarray(
+        (np.asarray(CAT.convert("L")).astype(int) * 257).astype(">u2")
+    ).save(path),
     "grey float.tif": lambda path: Image.fromarray(np.asarray(CAT.convert("L")).astype(np.float32) / 255).save(path),
 }
 
@@ -167,7 +171,13 @@ def test_a_job_that_the_server_has_lost_is_reported(server):
 
 
 def test_a_fault_of_the_server_stops_the_run_early(server, tmp_path):
-    batch = Batch("masked_region", workflows.load("masked_region"), photos_in(tmp_path, *"a.png b.png c.png d.png".split()), STYLE, tmp_path)
+    batch = Batch(
+        "masked_region",
+        workflows.load("masked_region"),
+        photos_in(tmp_path, *["a.png", "b.png", "c.png", "d.png"]),
+        STYLE,
+        tmp_path,
+    )
     with pytest.raises(CommandError, match=r"3 failures in a row.*mask is empty"):
         batch.run(server, quick)
 
@@ -187,7 +197,18 @@ def test_restyle_finds_renamed_models_and_sends_the_shipped_graph(server, tmp_pa
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("<html>")
     try:
-        done = command("restyle", *photos_in(tmp_path, "a.png"), "--style", STYLE, "--out", tmp_path, "--server", server.url, "--seed", 7)
+        done = command(
+            "restyle",
+            *photos_in(tmp_path, "a.png"),
+            "--style",
+            STYLE,
+            "--out",
+            tmp_path,
+            "--server",
+            server.url,
+            "--seed",
+            7,
+        )
     finally:
         for file in files:
             file.unlink()
@@ -201,10 +222,22 @@ def test_restyle_finds_renamed_models_and_sends_the_shipped_graph(server, tmp_pa
 @pytest.mark.parametrize(
     ("name", "files", "found"),
     [
-        ("CLIP-ViT-H-14-laion2B-s32B-b79K.safetensors", ["CLIP-ViT-bigG-14.safetensors", "clip_vision_g.safetensors"], None),
-        ("ip-adapter_sdxl_vit-h.safetensors", ["ip-adapter-plus_sdxl_vit-h.safetensors", "ip-adapter_sdxl.safetensors"], None),
+        (
+            "CLIP-ViT-H-14-laion2B-s32B-b79K.safetensors",
+            ["CLIP-ViT-bigG-14.safetensors", "clip_vision_g.safetensors"],
+            None,
+        ),
+        (
+            "ip-adapter_sdxl_vit-h.safetensors",
+            ["ip-adapter-plus_sdxl_vit-h.safetensors", "ip-adapter_sdxl.safetensors"],
+            None,
+        ),
         ("controlnet-tile-sdxl-1.0.safetensors", ["control_v11f1e_sd15_tile.pth", "sdxl-depth.safetensors"], None),
-        ("controlnet-tile-sdxl-1.0.safetensors", ["a.pth", "SDXL\\union_promax.safetensors"], "SDXL\\union_promax.safetensors"),
+        (
+            "controlnet-tile-sdxl-1.0.safetensors",
+            ["a.pth", "SDXL\\union_promax.safetensors"],
+            "SDXL\\union_promax.safetensors",
+        ),
         ("vgg16.safetensors", ["vgg16_bn.pth", "vgg16-397923af.pth"], "vgg16-397923af.pth"),
     ],
 )
@@ -244,7 +277,9 @@ def test_the_demo_exchanges_only_loaders_and_size():
 def test_an_interrupted_demo_leaves_whole_pictures_and_no_process_and_resumes(tmp_path, stop):
     out = tmp_path / "out"
     arguments = ["demo", *photos_in(tmp_path / "in", *(f"{i}.png" for i in range(4))), "--out", out]
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
     while not (out / "0.png").exists():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)

@@ -36,7 +36,10 @@ def hub(tmp_path):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.missing = [], []
-    environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
+    environment = os.environ | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "hf"),
+    }
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
     server.download = lambda *more: command("download", "--comfyui", tmp_path, *more, env=environment)
     (tmp_path / "models").mkdir()
@@ -64,12 +67,17 @@ def test_every_model_lands_under_the_name_that_the_workflows_use(hub, tmp_path):
 
 
 def test_it_resumes_and_skips_what_is_kept_elsewhere(hub, tmp_path):
-    checkpoint, elsewhere = MODELS["sd_xl_base_1.0.safetensors"], tmp_path / "shared/vision/sub/clip_vision_h.safetensors"
+    checkpoint, elsewhere = (
+        MODELS["sd_xl_base_1.0.safetensors"],
+        tmp_path / "shared/vision/sub/clip_vision_h.safetensors",
+    )
     partial = tmp_path / f"models/checkpoints/.{checkpoint.name}.abc.part"
     for file in (partial, elsewhere):
         file.parent.mkdir(parents=True)
         file.write_bytes(published(checkpoint)[:1000])
-    (tmp_path / "extra_model_paths.yaml").write_text("other:\n  base_path: shared\n  clip_vision: |\n    none\n    vision\n")
+    (tmp_path / "extra_model_paths.yaml").write_text(
+        "other:\n  base_path: shared\n  clip_vision: |\n    none\n    vision\n"
+    )
     assert hub.download("--workflow", "instantstyle_text_to_image").returncode == 0
     assert [start for method, _, start in hub.requests if method == "GET"] == [1000, 0]
     assert contents(tmp_path / "models/checkpoints") == {checkpoint.name: published(checkpoint)}

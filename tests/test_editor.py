@@ -52,7 +52,9 @@ def open_workflow(page, name):
 
 def run_on_the_miniature(page, server):
     page.evaluate(USE_MINIATURE, workflows.MINIATURE_LOADERS)
-    with page.expect_response(lambda response: response.url.endswith("/prompt") and response.request.method == "POST") as reply:
+    with page.expect_response(
+        lambda response: response.url.endswith("/prompt") and response.request.method == "POST"
+    ) as reply:
         page.evaluate("async () => { await app.queuePrompt(0) }")
     assert reply.value.json()["node_errors"] == {}
     return server.pictures(reply.value.json()["prompt_id"])
@@ -61,7 +63,9 @@ def run_on_the_miniature(page, server):
 @pytest.mark.parametrize("name", workflows.names())
 def test_each_workflow_exports_its_api_form_is_tidy_and_runs(page, server, name):
     open_workflow(page, name)
-    assert page.evaluate(EXPORT) == workflows.load(name)
+    # The editor finds the one CSD file that this server has.
+    expected = json.dumps(workflows.load(name)).replace("csd_vit_l", "miniature")
+    assert page.evaluate(EXPORT) == json.loads(expected)
     boxes = page.evaluate("() => app.graph.nodes.map((n) => [n.pos[0], n.pos[1] - 30, n.size[0], n.size[1] + 30])")
     for a, b in itertools.combinations(boxes, 2):
         assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)
@@ -90,7 +94,8 @@ def test_every_node_has_a_current_help_page(server):
 
 def test_the_slider_drags_and_scores_and_fidelity_show(page, server):
     open_workflow(page, "many_styles")
-    page.evaluate("() => { app.graph.findNodesByType('ISPRestyle')[0].widgets.find((w) => w.name == 'prompt').value = '<img src=x>' }")
+    prompt = "app.graph.findNodesByType('ISPRestyle')[0].widgets.find((widget) => widget.name == 'prompt')"
+    page.evaluate(f"text => {{ {prompt}.value = text }}", "<img src=x>")
     run_on_the_miniature(page, server)
     page.wait_for_function("document.querySelector('.isp-after')?.naturalWidth > 0")
     assert page.text_content(".isp-scores").startswith("style 0.")

@@ -11,6 +11,7 @@ from support import SCALE, error, isp, noise, picture, prompt, sample, schedule
 
 from instantstyle_plus.benchmarks import measures
 from instantstyle_plus.core.host.model_files import TAESD
+from instantstyle_plus.core.host.run import patches_of
 from instantstyle_plus.core.methods.pictures import resize
 from instantstyle_plus.miniature import loaders
 
@@ -100,7 +101,8 @@ def test_the_unets_weights_are_borrowed_not_copied(mini):
 def test_it_works_after_the_memory_manager_has_moved_the_networks(mini):
     expected = push(csd_guided(mini), mini.model)
     guided = csd_guided(mini, csd=isp.LoadCSD(csd_name="miniature.safetensors"))
-    for patcher in guided.get_nested_additional_models():
+    (patch,) = patches_of(guided)
+    for patcher in (patch.goal.network, patch.decoder.patcher):
         patcher.model.double().float()  # on the CPU nothing moves, but a change of type does the same harm
         assert all(weight.is_inference() for weight in patcher.model.parameters())
     assert error(push(guided, mini.model), expected) < 1e-5
@@ -130,7 +132,9 @@ def test_each_image_of_a_batch_follows_its_own_style(mini):
 
 def test_the_sampler_guides_as_the_node_does(mini):
     inputs = {"positive": prompt("a"), "negative": prompt(""), "latent": mini.inverted(picture("cat"))}
-    direct = isp.GuidedKSampler(model=mini.model, **inputs, csd=mini.csd, style=picture("mosaic", 96, 160), guidance=STRENGTH)
+    direct = isp.GuidedKSampler(
+        model=mini.model, **inputs, csd=mini.csd, style=picture("mosaic", 96, 160), guidance=STRENGTH
+    )
     assert torch.equal(direct["samples"], isp.GuidedKSampler(model=csd_guided(mini), **inputs)["samples"])
 
 
@@ -142,7 +146,9 @@ def test_the_differentiable_resize_is_the_plain_one(shape):
 
 
 def vgg_guided(mini, vgg, model=None, **more):
-    return isp.VGGGuidance(model=model or mini.model, vgg=vgg, vae=mini.vae, **{"style": picture("waves", 64, 96)} | more)
+    return isp.VGGGuidance(
+        model=model or mini.model, vgg=vgg, vae=mini.vae, **{"style": picture("waves", 64, 96)} | more
+    )
 
 
 def test_vgg_guidance_matches_its_formulas_on_timms_network(mini, vgg, taesd):
@@ -150,7 +156,9 @@ def test_vgg_guidance_matches_its_formulas_on_timms_network(mini, vgg, taesd):
     layers = ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
     settings = {f"style_{layer}": w for layer, w in zip(layers, weights, strict=True)}
     settings |= {f"content_{layer}": w for layer, w in zip(layers, weights[::-1], strict=True)}
-    guided = vgg_guided(mini, vgg, content=content, style_strength=0.3, content_strength=0.2, latent_strength=0.1, **settings)
+    guided = vgg_guided(
+        mini, vgg, content=content, style_strength=0.3, content_strength=0.2, latent_strength=0.1, **settings
+    )
     found, start, style_latent = push(guided, mini.model), denoised(mini.model, cfg=1), mini.vae.encode(style) * SCALE
 
     def unit(x):
@@ -161,13 +169,17 @@ def test_vgg_guidance_matches_its_formulas_on_timms_network(mini, vgg, taesd):
         normalise = torchvision.transforms.Normalize(*(network.pretrained_cfg[key] for key in ("mean", "std")))
         decoder, latent = TAESD.load("taesdxl_decoder.safetensors").float(), start.clone().requires_grad_()
         image = decoder(latent).clamp(0, 1)
-        own, of_style, of_content = (network(normalise(x)) for x in (image, *(p.clone().movedim(-1, 1) for p in (style, content))))
+        own, of_style, of_content = (
+            network(normalise(x)) for x in (image, *(p.clone().movedim(-1, 1) for p in (style, content)))
+        )
 
         def grams(features):
             return [torch.einsum("bchw,bdhw->bcd", f, f) / f.numel() for f in features]
 
         def slope(weights, actual, wanted):
-            loss = sum(w * F.mse_loss(a, b) / b.square().mean() for w, a, b in zip(weights, actual, wanted, strict=True))
+            loss = sum(
+                w * F.mse_loss(a, b) / b.square().mean() for w, a, b in zip(weights, actual, wanted, strict=True)
+            )
             return unit(torch.autograd.grad(loss, image, retain_graph=True)[0])
 
         pixels = 0.3 * slope(weights, grams(own), grams(of_style)) + 0.2 * slope(weights[::-1], own, of_content)
@@ -177,9 +189,8 @@ def test_vgg_guidance_matches_its_formulas_on_timms_network(mini, vgg, taesd):
 
 def test_csd_and_vgg_share_one_decode(mini, vgg):
     guided, decodes = vgg_guided(mini, vgg, csd_guided(mini)), []
-    for patcher in guided.get_nested_additional_models():
-        if isinstance(patcher.model, torch.nn.Sequential):
-            patcher.model.register_forward_hook(lambda *_: decodes.append(1))
+    for patch in patches_of(guided):
+        patch.decoder.patcher.model.register_forward_hook(lambda *_: decodes.append(1))
     both = push(guided, mini.model)
     assert len(decodes) == 1
     for alone in (csd_guided(mini), vgg_guided(mini, vgg)):

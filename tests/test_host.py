@@ -69,13 +69,25 @@ def test_an_area_prompt_sees_its_own_part_of_the_photo_and_the_mask(mini):
 
 
 def test_a_mask_confines_the_adapter_and_the_controlnet(mini):
-    x, sigmas = noise(1, 4, 32, 32) * 2, schedule(mini.model, 4)[[2, -1]]
-    plain = sample(mini.model, start=x, sigmas=sigmas)
-    for changed in (
-        sample(mini.styled(mask=half()), start=x, sigmas=sigmas),
-        sample(mini.model, *mini.tiled(picture("cat", 256), mask=half(), strength=1), start=x, sigmas=sigmas),
-    ):
-        assert error(changed[..., 20:], plain[..., 20:]) > 2 * error(changed[..., :12], plain[..., :12])
+    def first_changed(model, prompts, block):
+        """The skip that enters a block, or the first attention output inside it, as (rows, channels, y, x)."""
+        model, seen = model.clone(), []
+
+        def keep(tensor, extra):
+            seen.extend([tensor] * (extra["block"] == block))
+            return tensor
+
+        if block == ("output", 1):
+            model.set_model_attn2_output_patch(lambda h, extra: keep(h.mT, extra).mT)
+        else:
+            model.set_model_output_block_patch(lambda h, skip, extra: (h, keep(skip, extra)))
+        sample(model, *prompts, start=noise(1, 4, 32, 48), sigmas=schedule(model, 4)[[2, -1]])
+        return seen[0].reshape(2, -1, 8, 12)
+
+    tiled = mini.tiled(picture("cat"), mask=half())
+    for model, prompts, block in ((mini.styled(mask=half()), (), ("output", 1)), (mini.model, tiled, ("output", 0))):
+        masked, plain = first_changed(model, prompts, block), first_changed(mini.model, (), block)
+        assert error(masked[..., :5], plain[..., :5]) < 1e-5 < 0.01 < error(masked[..., 7:], plain[..., 7:])
     assert error(sample(mini.styled(mask=torch.full((1, 5, 7), 0.5))), sample(mini.styled(weight=0.5))) < CLOSE
 
 
@@ -89,7 +101,9 @@ def test_batches_pair_by_position_and_one_goes_with_all(mini):
     def restyled(photo, style):
         positive, negative = mini.tiled(photo)
         model = isp.SeedStrokes(model=mini.styled(style=style), vae=mini.vae, style=style)
-        return isp.GuidedKSampler(model=model, positive=positive, negative=negative, latent=mini.inverted(photo))["samples"]
+        return isp.GuidedKSampler(model=model, positive=positive, negative=negative, latent=mini.inverted(photo))[
+            "samples"
+        ]
 
     alone = restyled(photos[1], styles[1])
     for photo, style in ((photos, styles), (photos[1:], styles), (photos, styles[1:])):
@@ -97,7 +111,7 @@ def test_batches_pair_by_position_and_one_goes_with_all(mini):
     with pytest.raises(ValueError, match="Cannot pair 3 latents and 2 style pictures"):
         restyled(torch.cat([*photos, photos[0]]), torch.cat(styles))
     for model, prompts in ((mini.styled(style=torch.cat(styles)), ()), (mini.model, mini.tiled(torch.cat(photos)))):
-        with pytest.raises(ValueError, match="There are 2 .* but one latent"):
+        with pytest.raises(ValueError, match=r"There are 2 .* but one latent"):
             sample(model, *prompts)
 
 
@@ -128,7 +142,13 @@ def test_the_hint_is_stretched_not_cropped_and_equals_the_stock_node(mini):
     wide = picture("rocket", 64, 192)
     squeezed = torch.nn.functional.interpolate(wide.movedim(-1, 1), 64, mode="bicubic", antialias=True).clamp(0, 1)
     inputs = prompt("positive"), prompt("negative"), mini.tile, squeezed.movedim(1, -1), 0.4, 0, 1
-    assert error(sample(mini.model, *mini.tiled(wide)), sample(mini.model, *stock.ControlNetApplyAdvanced().apply_controlnet(*inputs))) < 1e-5
+    assert (
+        error(
+            sample(mini.model, *mini.tiled(wide)),
+            sample(mini.model, *stock.ControlNetApplyAdvanced().apply_controlnet(*inputs)),
+        )
+        < 1e-5
+    )
 
 
 def union(types):
@@ -156,7 +176,7 @@ def test_a_union_model_is_set_to_tile(mini):
     assert not torch.equal(ours, by_hand[1])
     assert net.extra_args == {}
     net.control_model.num_control_type = 6
-    with pytest.raises(ValueError, match="no tile mode.*promax"):
+    with pytest.raises(ValueError, match=r"no tile mode.*promax"):
         isp.TileControlNet(**prompts, control_net=net, image=photo)
 
 
@@ -283,13 +303,16 @@ def test_nan_never_becomes_a_black_picture(mini):
     model.set_model_output_block_patch(lambda h, skip, _: (h * torch.nan, skip))
     with pytest.raises(ValueError, match="produced NaN"):
         sample(model)
-    with pytest.raises(ValueError, match="image holds NaN.*--fp32-vae"):
+    with pytest.raises(ValueError, match=r"image holds NaN.*--fp32-vae"):
         isp.FinishImage(image=picture("cat") * torch.nan, photo=picture("cat"))
 
 
 def test_a_range_with_no_step_in_it_says_so(mini, caplog):
     with caplog.at_level(logging.WARNING):
-        sample(mini.styled(start_percent=0.9, end_percent=0.95), *mini.tiled(picture("cat"), start_percent=0.9, end_percent=0.95))
+        sample(
+            mini.styled(start_percent=0.9, end_percent=0.95),
+            *mini.tiled(picture("cat"), start_percent=0.9, end_percent=0.95),
+        )
     assert "style adapter has no effect" in caplog.text
     assert "tile ControlNet has no effect" in caplog.text
 

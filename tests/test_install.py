@@ -6,9 +6,9 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
+import tomllib
 from PIL import Image
 from support import result, shipped
 
@@ -20,7 +20,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
 def git(*arguments):
-    return subprocess.run(["git", "-C", ROOT, *arguments], check=True, capture_output=True, text=True).stdout.splitlines()
+    return subprocess.run(
+        ["git", "-C", ROOT, *arguments], check=True, capture_output=True, text=True
+    ).stdout.splitlines()
 
 
 def registry_archive(folder):
@@ -46,9 +48,13 @@ def test_the_pack_works_under_any_folder_name(tmp_path, source):
 
 
 def test_the_wheel_gives_a_working_demo_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-P", "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-P", "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True
+    )
     site = tmp_path / "site"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", site, *tmp_path.glob("*.whl")], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", site, *tmp_path.glob("*.whl")], check=True
+    )
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "capture_output": True, "text": True}
     demo = subprocess.run([site / "bin/instantstyle-plus", "demo"], **options)
     assert demo.returncode == 0, demo.stderr
@@ -73,7 +79,9 @@ assert loop.run_until_complete(nodes.load_custom_node(sys.argv[2]))
 assert before.items() <= snapshot().items()
 print(json.dumps([sockets, sorted({name.split(".")[0] for name in set(sys.modules) - modules})]))
 """
-    done = subprocess.run([sys.executable, "-P", "-c", script, host_tree(), ROOT, tmp_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", script, host_tree(), ROOT, tmp_path], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     sockets, imported = json.loads(done.stdout.splitlines()[-1])
     assert sockets == []

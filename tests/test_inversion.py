@@ -1,5 +1,6 @@
 """ReNoise against closed forms, and inverted latents in the host."""
 
+import itertools
 import math
 
 import comfy.model_management
@@ -38,7 +39,7 @@ def round_trip(x0, sigmas=SIGMAS, sampler="euler", **settings):
 
 def test_the_fixed_point_is_the_closed_form():
     x0 = noise(2, 4, 8, 8).double()
-    gain = math.prod((1 + hi**2) / (1 + hi * lo) for hi, lo in zip(SIGMAS, SIGMAS[1:], strict=False))
+    gain = math.prod((1 + hi**2) / (1 + hi * lo) for hi, lo in itertools.pairwise(SIGMAS))
     assert error(inverted(x0, iterations=7, average=False).latents[0], gain * x0) < 1e-6
 
 
@@ -96,7 +97,9 @@ def test_noise_correction_lands_closer():
 
 
 def resumed(model, latent, **more):
-    return isp.GuidedKSampler(model=model, positive=prompt(""), negative=prompt(""), latent=latent, cfg=1, **more)["samples"]
+    return isp.GuidedKSampler(model=model, positive=prompt(""), negative=prompt(""), latent=latent, cfg=1, **more)[
+        "samples"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,9 @@ def test_round_trip_by_our_sampler_and_by_sampler_custom(mini, settings, limit):
     noisy, sigmas, sampler = isp.ReNoiseInversion(model=mini.model, positive=prompt(""), latent=latent, **settings)
     ours = resumed(mini.model, noisy, steps=3, sampler_name="heun", scheduler="karras")
     start, blank = noisy["samples"], prompt("")
-    stock = comfy.sample.sample_custom(mini.model, 0 * start, 1, sampler, sigmas, blank, blank, start, disable_pbar=True)
+    stock = comfy.sample.sample_custom(
+        mini.model, 0 * start, 1, sampler, sigmas, blank, blank, start, disable_pbar=True
+    )
     assert error(ours, latent["samples"]) < limit
     assert error(ours, stock) < 1e-3
 
@@ -180,9 +185,9 @@ def test_a_noise_mask_keeps_the_photo_and_the_cached_latent_is_not_changed(mini)
 
 def test_latents_that_lost_their_schedule_are_explained(mini):
     latent = mini.inverted(picture("cat"), steps=10)
-    with pytest.raises(ValueError, match="saved and loaded.*SamplerCustom"):
+    with pytest.raises(ValueError, match=r"saved and loaded.*SamplerCustom"):
         resumed(mini.model, {"samples": latent["samples"]})
-    with pytest.raises(ValueError, match="resized.*before the inversion"):
+    with pytest.raises(ValueError, match=r"resized.*before the inversion"):
         resumed(mini.model, latent | {"samples": comfy.utils.common_upscale(latent["samples"], 16, 16, "bilinear", "")})
     with pytest.raises(ValueError, match="inverted already"):
         isp.ReNoiseInversion(model=mini.model, positive=prompt(""), latent=latent)

@@ -55,7 +55,9 @@ def test_every_published_csd_layout_loads(mini, model_folder, name):
 
 @pytest.mark.parametrize("change", [{"backbone.ln_pre.bias": None}, {"backbone.extra": torch.ones(1)}])
 def test_csd_loads_strictly(model_folder, change):
-    save_file({k: v for k, v in (load_file(CSD_FILE) | change).items() if v is not None}, model_folder / "c.safetensors")
+    save_file(
+        {k: v for k, v in (load_file(CSD_FILE) | change).items() if v is not None}, model_folder / "c.safetensors"
+    )
     with pytest.raises(ValueError, match=next(iter(change))):
         isp.LoadCSD(csd_name="c.safetensors")
 
@@ -122,7 +124,9 @@ def test_other_adapter_families_are_refused_by_name(mini, model_folder, family, 
 
 @pytest.mark.parametrize(("width", "needed"), [(1024, "ViT-H"), (1280, "ViT-bigG")])
 def test_a_wrong_encoder_names_the_right_one(mini, model_folder, width, needed):
-    save_file(load_file(ADAPTER_FILE) | {"image_proj.proj.weight": torch.ones(384, width)}, model_folder / "a.safetensors")
+    save_file(
+        load_file(ADAPTER_FILE) | {"image_proj.proj.weight": torch.ones(384, width)}, model_folder / "a.safetensors"
+    )
     with pytest.raises(ValueError, match=f"needs the image encoder CLIP {needed} "):
         isp.LoadAdapter(adapter_name="a.safetensors", clip_vision=mini.vision)
 

@@ -33,7 +33,9 @@ def guided(twins, x, sigma, embeds, **more):
 def test_each_adapter_kind_alone(mini, model_folder, family, kind, suffix):
     twins, image = oracle.FAMILIES[family](), picture("cat", 224)
     file = oracle.adapter_file(kind, twins.unet)
-    (torch.save if suffix == "bin" else lambda f, path: save_file(oracle.flat(f), path))(file, model_folder / f"a.{suffix}")
+    (torch.save if suffix == "bin" else lambda f, path: save_file(oracle.flat(f), path))(
+        file, model_folder / f"a.{suffix}"
+    )
     adapter = isp.LoadAdapter(adapter_name=f"a.{suffix}", clip_vision=mini.vision)
     embeds, shown = [oracle.image_embeds(image, kind != "standard")], {"model": twins.model, "adapter": adapter}
     cases = [

@@ -27,7 +27,9 @@ def test_the_working_size_keeps_area_and_shape(height, width, side):
 def test_any_photo_comes_back_at_its_own_size_and_framing(height, width, channels):
     ramp = (torch.linspace(0, 0.5, height)[:, None] + torch.linspace(0, 0.5, width))[None, ..., None]
     photo = ramp.expand(-1, -1, -1, channels)
-    back = isp.FinishImage(image=isp.PrepareImage(image=photo, size=256), photo=photo, palette=photo, palette_strength=0)
+    back = isp.FinishImage(
+        image=isp.PrepareImage(image=photo, size=256), photo=photo, palette=photo, palette_strength=0
+    )
     assert back.shape == (1, height, width, 3)
     assert (back - ramp).abs().max() < 0.06
 
@@ -60,14 +62,18 @@ def test_alpha_is_kept_and_opaque_photos_stay_opaque():
 
 def test_the_palette_gives_mean_and_covariance():
     palette = 0.3 + 0.4 * picture("mosaic")
-    out, wanted = (x.flatten(0, 2).T for x in (isp.FinishImage(image=picture("rocket"), photo=palette, palette=palette), palette))
+    out, wanted = (
+        x.flatten(0, 2).T for x in (isp.FinishImage(image=picture("rocket"), photo=palette, palette=palette), palette)
+    )
     assert error(out.mean(1), wanted.mean(1)) < 0.02
     assert error(out.cov(), wanted.cov()) < 0.15
 
 
 def test_keep_colours_takes_only_light_and_shade():
     photo, result = (0.3 + 0.4 * picture(name) for name in ("cat", "mosaic"))
-    out, photo, result = (x.movedim(-1, 1) for x in (isp.FinishImage(image=result, photo=photo, keep_colours=True), photo, result))
+    out, photo, result = (
+        x.movedim(-1, 1) for x in (isp.FinishImage(image=result, photo=photo, keep_colours=True), photo, result)
+    )
     assert error(out - luma(out), photo - luma(photo)) < 1e-3
     assert (luma(out) - luma(result)).std() < 1e-3
 
@@ -75,7 +81,10 @@ def test_keep_colours_takes_only_light_and_shade():
 def test_detail_restores_what_the_vae_loses(mini):
     photo = picture("rocket", 128)
     decoded = mini.vae.decode(mini.vae.encode(photo))
-    before, after = (luma((x - photo).movedim(-1, 1)).std() for x in (decoded, isp.FinishImage(image=decoded, photo=photo, vae=mini.vae)))
+    before, after = (
+        luma((x - photo).movedim(-1, 1)).std()
+        for x in (decoded, isp.FinishImage(image=decoded, photo=photo, vae=mini.vae))
+    )
     assert after < 0.2 * before
 
 

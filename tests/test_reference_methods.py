@@ -11,7 +11,6 @@ from instantstyle_plus.benchmarks import measures
 from instantstyle_plus.core.host import reference_modes
 from instantstyle_plus.core.host.inversion import RECORD
 from instantstyle_plus.core.host.unet import UNet
-from instantstyle_plus.core.methods.scores import structure_score
 from instantstyle_plus.miniature import loaders
 
 TOLERANCE = 2e-4
@@ -45,7 +44,9 @@ def test_ctrl_x_matches_its_transcription(mini, family, structure, appearance):
     twins, images = oracle.FAMILIES[family](), [picture("rocket", *SIZE), picture("mosaic", *SIZE)]
     x, sigma = start(twins)
     inputs = {"structure": images[0], "appearance": images[1], "structure_prompt": prompt("a rocket"), "recurrences": 0}
-    model = isp.CtrlX(model=twins.model, vae=mini.vae, structure_schedule=structure, appearance_schedule=appearance, **inputs)
+    model = isp.CtrlX(
+        model=twins.model, vae=mini.vae, structure_schedule=structure, appearance_schedule=appearance, **inputs
+    )
     transcriptions.ctrl_x(twins.unet, family, structure, appearance)
     rows = torch.cat([*(encoded(mini, twins, image) + x for image in images), x, x])
     expected = with_cfg(twins.eps(rows, sigma, [prompt("a rocket"), POSITIVE, NEGATIVE, POSITIVE])[2:])
@@ -65,7 +66,11 @@ def test_ctrl_x_generates_a_missing_appearance_alongside(mini, monkeypatch):
     transcriptions.ctrl_x(twins.unet, "SDXL")
     prompts, (hi, lo, _) = [POSITIVE, looks, NEGATIVE, POSITIVE], sigmas
     down = lo**2 / hi
-    look = x + (down - hi) * with_cfg(plain.eps(torch.cat([x, x]), hi, [NEGATIVE, looks])) + (lo**2 - down**2).sqrt() * fresh
+    look = (
+        x
+        + (down - hi) * with_cfg(plain.eps(torch.cat([x, x]), hi, [NEGATIVE, looks]))
+        + (lo**2 - down**2).sqrt() * fresh
+    )
     x = x + (lo - hi) * with_cfg(twins.eps(torch.cat([clean + x, x, x, x]), hi, prompts)[2:])
     x = x - lo * with_cfg(twins.eps(torch.cat([clean + lo * fresh, look, x, x]), lo, prompts)[2:])
     assert error(ours, x) < TOLERANCE
@@ -75,7 +80,9 @@ def test_self_recurrence_renoises_and_redoes_steps_without_control(mini, monkeyp
     sigmas, fresh = schedule(mini.model, 10)[[2, 4, 6, -1]], noise(1, 4, 8, 8, seed=9)
     x = noise(1, 4, 8, 8) * sigmas[0]
     inputs = {"model": mini.model, "vae": mini.vae, "structure": picture("rocket"), "appearance": picture("mosaic")}
-    recurring = isp.CtrlX(**inputs, structure_schedule=0.34, appearance_schedule=0.34, recurrence_start=0, recurrence_end=0.67)
+    recurring = isp.CtrlX(
+        **inputs, structure_schedule=0.34, appearance_schedule=0.34, recurrence_start=0, recurrence_end=0.67
+    )
     controlled = isp.CtrlX(**inputs, structure_schedule=1, appearance_schedule=1, recurrences=0)
     monkeypatch.setattr(torch, "randn", lambda *_, **__: fresh)
     prompts = POSITIVE, NEGATIVE
@@ -112,7 +119,10 @@ def test_each_frame_follows_its_own_structure(mini):
     ("inputs", "formulas"),
     [
         ({}, {}),
-        ({"shift": 0.69, "scale": 0.5, "adain": "queries, keys and values"}, {"shift": 0.69, "scale": 0.5, "values": True}),
+        (
+            {"shift": 0.69, "scale": 0.5, "adain": "queries, keys and values"},
+            {"shift": 0.69, "scale": 0.5, "values": True},
+        ),
         ({"share_group_norm": True}, {"group_norm": True}),
         ({"fully_shared": True}, {"fully": True}),
         ({"unshared_layers": 0.25}, {"unshared": slice(None, None, 4)}),
@@ -136,7 +146,10 @@ def test_style_aligned_with_an_inverted_reference(mini, family):
     model = isp.StyleAligned(model=twins.model, reference=inverted, shift=0.69, share_group_norm=True)
     transcriptions.style_aligned(twins.unet, shift=0.69, group_norm=True)
     rows = torch.cat([inverted[RECORD].trajectory.latents[4], x] * 2)
-    assert error(host_eps(model, x), with_cfg(twins.eps(rows, sigma, [NEGATIVE, NEGATIVE, prompt(""), POSITIVE]))[1:]) < TOLERANCE
+    assert (
+        error(host_eps(model, x), with_cfg(twins.eps(rows, sigma, [NEGATIVE, NEGATIVE, prompt(""), POSITIVE]))[1:])
+        < TOLERANCE
+    )
 
 
 @families
@@ -222,6 +235,19 @@ def test_they_combine_with_guidance_through_the_unet(mini, method):
     guided = isp.CSDGuidance(model=model, csd=mini.csd, style=picture("waves"), through_unet=True)
     prompts = mini.tiled(picture("cat"))
     assert error(sample(guided, *prompts), sample(model, *prompts)) > 0.01
+
+
+def test_methods_that_share_attention_stack_in_either_order(mini):
+    def aligned(model):
+        return isp.StyleAligned(model=model, shift=0.7, adain="none")
+
+    def referenced(model):
+        return isp.Reference(model=model, vae=mini.vae, reference=picture("mosaic"), style_fidelity=0)
+
+    both = [sample(model, batch=2) for model in (aligned(referenced(mini.model)), referenced(aligned(mini.model)))]
+    assert min(error(b, sample(alone(mini.model), batch=2)) for b in both for alone in (aligned, referenced)) > 0.01
+    with pytest.raises(ValueError, match="StyleAligned already"):
+        aligned(aligned(mini.model))
 
 
 def test_no_attention_map_is_built_and_style_aligned_grows_linearly(mini):

@@ -24,7 +24,9 @@ CHANGEABLE = [
 
 def socket_value(spec, other, mini):
     image, seed = picture("waves" if other else "mosaic", 64, 128), other + 2 * (spec.id == "negative")
-    text = [[noise(1, 77, 96, seed=seed), {"pooled_output": noise(1, 128 if "subtract" in spec.id else 64, seed=other)}]]
+    text = [
+        [noise(1, 77, 96, seed=seed), {"pooled_output": noise(1, 128 if "subtract" in spec.id else 64, seed=other)}]
+    ]
     return {
         "IMAGE": lambda: image.flip(1) if spec.id in ("photo", "content", "subtract_image", "palette") else image,
         "MASK": lambda: noise(1, 8, 8, seed=other).sigmoid(),
@@ -121,7 +123,9 @@ def test_a_node_that_cannot_act_says_so(mini):
         "nothing to align": lambda: sample(isp.StyleAligned(model=model)),
         "not inverted": lambda: isp.StyleAligned(model=model, reference=mini.latent(image)),
         "no prompt": lambda: isp.PromptBatch(clip=mini.clip, prompts=" \n"),
-        "checkpoint's own VAE": lambda: isp.GuidedKSampler(**sampler | {"latent": {"samples": torch.ones(1, 16, 8, 8)}}),
+        "checkpoint's own VAE": lambda: isp.GuidedKSampler(
+            **sampler | {"latent": {"samples": torch.ones(1, 16, 8, 8)}}
+        ),
         "undo the palette": lambda: isp.FinishImage(image=image, photo=image, palette=image, keep_colours=True),
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -151,7 +155,7 @@ def test_bad_values_are_refused_by_name(node):
 def test_empty_and_outsize_latents_are_refused_before_any_work(mini, shape):
     latent, blank = {"samples": torch.zeros(1).expand(shape)}, prompt("")
     for node, more in ((isp.ReNoiseInversion, {}), (isp.GuidedKSampler, {"negative": blank})):
-        with pytest.raises(ValueError, match="latent has shape|limit"):
+        with pytest.raises(ValueError, match=r"latent has shape|limit"):
             node(model=mini.model, positive=blank, latent=latent, **more)
 
 

@@ -8,16 +8,28 @@ CTRL_X = {
     "SDXL": {
         "feature": "up_blocks.0.resnets.0",
         "structure": ("up_blocks.0",),
-        "appearance": ("down_blocks.1", "down_blocks.2", *(f"up_blocks.{b}.attentions.{a}" for b, a in ("01", "02", "10", "11"))),
+        "appearance": (
+            "down_blocks.1",
+            "down_blocks.2",
+            *(f"up_blocks.{b}.attentions.{a}" for b, a in ("01", "02", "10", "11")),
+        ),
     },
     "SD1.5": {
         "feature": "up_blocks.1.resnets.0",
         "structure": ("up_blocks.1",),
-        "appearance": ("down_blocks.1", "down_blocks.2", *(f"up_blocks.{b}.attentions.{a}" for b, a in ("11", "12", "20", "21"))),
+        "appearance": (
+            "down_blocks.1",
+            "down_blocks.2",
+            *(f"up_blocks.{b}.attentions.{a}" for b, a in ("11", "12", "20", "21")),
+        ),
     },
 }
 ADAIN_AT_WEIGHT_ONE = {
-    "SDXL": ["down_blocks.2.attentions.1", "mid_block", *(f"up_blocks.0.{p}" for p in ("attentions.0", "attentions.1", "upsamplers.0"))],
+    "SDXL": [
+        "down_blocks.2.attentions.1",
+        "mid_block",
+        *(f"up_blocks.0.{p}" for p in ("attentions.0", "attentions.1", "upsamplers.0")),
+    ],
     "SD1.5": [
         *("down_blocks.3.resnets.0", "down_blocks.3.resnets.1", "mid_block"),
         *("up_blocks.0.resnets.0", "up_blocks.0.resnets.1", "up_blocks.0.upsamplers.0", "up_blocks.1.attentions.0"),
@@ -47,7 +59,6 @@ def replace_self_attention(unet, method):
     for name, module in unet.named_modules():
         if isinstance(module, Attention) and name.endswith("attn1"):
             module.forward = lambda h, *_, name=name, module=module, **__: module.to_out[0](method(name, module, h))
-
 
 
 def edit_output(module, change):

@@ -30,7 +30,7 @@ class Workflow:
         """Begin a column, and with a name a group."""
         self.group, self.column = group or self.group, self.column + 1
 
-    def add(self, kind: str, title: str | None = None, **inputs: Any) -> Out:
+    def add(self, kind: str, title: str | None = None, /, **inputs: Any) -> Out:
         number = len(self.nodes) + 1
         self.nodes.append(
             {"id": number, "type": kind, "title": title, "inputs": inputs, "group": self.group, "column": self.column}
@@ -146,7 +146,7 @@ def many_styles(w: Workflow) -> None:
 
 
 def instantstyle_plus(w: Workflow) -> None:
-    """The paper's recipe from the separate nodes, with CSD guidance on. Set **guidance** to 0 for the official script's.
+    """The paper's recipe from the separate nodes. The official script has **guidance** at 0.
 
     A prompt that describes the photo helps. The sampler takes its steps from the inversion."""
     w.models()
@@ -190,7 +190,9 @@ def _two_styles(w: Workflow, photo: str, regional: bool) -> None:
 
 
 def regional_styles(w: Workflow) -> None:
-    """Right-click the photo, choose **Open in MaskEditor** and paint a region. It takes the first style, the rest the second."""
+    """Right-click the photo, choose **Open in MaskEditor** and paint a region.
+
+    It takes the first style, and the rest takes the second."""
     _two_styles(w, MASKED, regional=True)
 
 
@@ -200,7 +202,7 @@ def blended_styles(w: Workflow) -> None:
 
 
 def instantstyle_text_to_image(w: Workflow) -> None:
-    """InstantStyle: a new picture from a prompt, in the painting's style. Raise **layout_weight** to copy its composition."""
+    """A new picture from a prompt, in the painting's style. Raise **layout_weight** to copy its composition."""
     w.checkpoint()
     w.load_adapter()
     w.pictures(None)
@@ -233,7 +235,7 @@ def _ctrl_x(w: Workflow, painting: str | None, prompt: str) -> None:
 
 
 def ctrl_x(w: Workflow) -> None:
-    """Structure from the photo (or a sketch, depth map or render) and appearance from the painting, with no extra models.
+    """Structure from the photo (or a sketch, depth map or render), and appearance from the painting.
 
     The encoded photo only sets the size. The paper takes 50 steps."""
     _ctrl_x(w, STROKES, "a rocket on its launch pad, high quality")
@@ -274,7 +276,9 @@ def style_aligned_reference(w: Workflow) -> None:
 
 
 def reference(w: Workflow) -> None:
-    """The photo is redrawn while the model looks at the painting. For a new picture, give the sampler an empty latent."""
+    """The photo is redrawn while the model looks at the painting.
+
+    For a new picture, give the sampler an empty latent."""
     w.checkpoint()
     w.pictures()
     w.prompts("a painting of a rocket")

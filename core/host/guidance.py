@@ -64,6 +64,7 @@ class _GuidanceStage(Stage):
     def __init__(self, patch: GuidancePatch, run: Run) -> None:
         self.patch, self.terms = patch, patch.goal.terms(run)
         self.active = run.during(patch.span, f"{patch.goal.name} guidance")
+        self.networks = patch.goal.network, patch.decoder.patcher
         pixels = math.prod(run.size)
         through_unet = UNET_BYTES_PER_PIXEL * pixels * patch.through_unet
         self.memory = len(run.noise) * (patch.goal.memory + patch.decoder.memory(pixels) + through_unet)
@@ -133,7 +134,7 @@ def _guide(args: dict[str, Any]) -> Tensor:
 
 
 def with_guidance(model: ModelPatcher, patch: GuidancePatch) -> ModelPatcher:
-    model = attach(model, patch, networks=[patch.goal.network, patch.decoder.patcher])
+    model = attach(model, patch)
     if _guide not in model.model_options.get("sampler_post_cfg_function", []):
         model.set_model_sampler_post_cfg_function(_guide)
     return model

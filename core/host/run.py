@@ -30,6 +30,7 @@ class Stage:
     """What a patch does during one run."""
 
     memory = 0  # device bytes that it needs beyond plain sampling
+    networks: Sequence[ModelPatcher] = ()  # to be loaded beside the UNet
 
     def wrap_sampler(self, sampler: Any) -> Any:
         return sampler
@@ -147,10 +148,14 @@ def batches_of(model: ModelPatcher) -> list[BatchSize]:
     return [size for patch in patches_of(model) for size in patch.batches()]
 
 
-def attach(model: ModelPatcher, *patches: Patch, networks: Sequence[ModelPatcher] = ()) -> ModelPatcher:
-    """A clone of `model` with more patches, and networks that are to be loaded beside it."""
+def attach(model: ModelPatcher, *patches: Patch) -> ModelPatcher:
+    """A clone of `model` with more patches."""
     UNet(model)
     model = model.clone()
+    # When a loaded clone dies the host falls back to its parent. After a failed job a whole chain of
+    # clones dies at once, and the host would lose the model for good; the loader's own outlives them.
+    while model.parent.parent is not None:
+        model.parent = model.parent.parent
     if model.get_attachment(KEY) is None:
         model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _sample)
         model.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, _load_models)
@@ -158,9 +163,6 @@ def attach(model: ModelPatcher, *patches: Patch, networks: Sequence[ModelPatcher
         model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, _call_unet)
     model.set_attachments(KEY, (*patches_of(model), *patches))
     paired_count(batches_of(model))
-    loaded = model.get_additional_models_with_key(KEY)
-    new = [network for network in networks if not any(network.is_clone(other) for other in loaded)]
-    model.set_additional_models(KEY, [*loaded, *new])
     return model
 
 
@@ -226,6 +228,9 @@ def _load_models(executor: Any, model: ModelPatcher, shape: Sequence[int], conds
     images, *image = shape
     if run := run_of(kwargs["model_options"]["transformer_options"]):
         images += math.ceil(sum(s.memory for s in run.stages) / model.model.memory_required([1, *image]))
+        networks = [network for stage in run.stages for network in stage.networks]
+        for entry in next(iter(conds.values()))[:1]:
+            entry["additional_models"] = [*entry.get("additional_models", []), *networks]
     return executor(model, [images, *image], conds, **kwargs)
 
 

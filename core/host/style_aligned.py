@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import comfy.ops
-import torch
 from torch import Tensor, nn
 
 from ..methods.pairing import BatchSize, batch_sizes

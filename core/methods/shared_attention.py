@@ -17,17 +17,26 @@ def adain(x: Tensor, moments: Moments) -> Tensor:
     return standardise_tokens(x) * std + mean
 
 
+def _widened(x: Tensor, heads: int, channels: int) -> Tensor:
+    x = x.unflatten(-1, (heads, -1))
+    return F.pad(x, (0, channels)) if channels else x
+
+
 def attend_with_reference(
     attend: Attend, q: Tensor, k: Tensor, v: Tensor, ref_k: Tensor, ref_v: Tensor, heads: int, shift: float = 0
 ) -> Tensor:
     """Attention over a picture's own tokens and the reference's, whose logits are raised by `shift`."""
     tokens, own = q.shape[1], k.shape[1]
-    k, v = torch.cat([k, ref_k], 1), torch.cat([v, ref_v], 1)
+    spare = (k.shape[-1] - ref_k.shape[-1]) // heads  # from the shift of a patch around this one
+    k, v = (
+        torch.cat([k, _widened(ref_k, heads, spare).flatten(2)], 1),
+        torch.cat([v, _widened(ref_v, heads, spare).flatten(2)], 1),
+    )
     if not shift:
         return attend(q, k, v)[:, :tokens]  # a patch that perturbs attention may return the values whole
     # A bias would rule out fused kernels. A spare channel in each head adds the same to the logits.
     width = q.shape[-1] // heads
-    q, k, v = (F.pad(t.unflatten(-1, (heads, width)), (0, _SPARE_CHANNELS)) for t in (q, k, v))
+    q, k, v = (_widened(t, heads, _SPARE_CHANNELS) for t in (q, k, v))
     q[..., width] = 1
     k[:, own:, :, width] = shift * math.sqrt(width)
     q = q * math.sqrt(1 + _SPARE_CHANNELS / width)

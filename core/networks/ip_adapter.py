@@ -1,6 +1,7 @@
 """IP-Adapter (arXiv 2308.06721): an image projection, and keys and values for each cross-attention."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +71,7 @@ class Resampler(nn.Module):
         super().__init__()
         self.latents = nn.Parameter(torch.randn(1, tokens, width))
         self.proj_in = nn.Linear(image_width, width)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             nn.ModuleList([_PerceiverAttention(width, inner), _feed_forward(width)]) for _ in range(depth)
         )
         self.proj_out = nn.Linear(width, context_width)
@@ -78,7 +79,7 @@ class Resampler(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         states, latents = self.proj_in(states), self.latents.expand(len(states), -1, -1)
-        for attend, feed_forward in self.layers:  # type: ignore[misc]
+        for attend, feed_forward in self.layers:
             latents = latents + attend(states, latents)
             latents = latents + feed_forward(latents)
         return self.norm_out(self.proj_out(latents))

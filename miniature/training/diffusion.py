@@ -20,7 +20,7 @@ class TwoImageAttention(nn.Module):
     Unlike diffusers' processor it takes one pair of adapter scales per sample.
     """
 
-    def __init__(self, weights: nn.Module, style_block: bool) -> None:
+    def __init__(self, weights: Any, style_block: bool) -> None:
         super().__init__()
         self.weights = weights
         self.register_buffer("reach", torch.tensor([1.0, 1.0, float(style_block)]))

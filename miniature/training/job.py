@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL
@@ -31,7 +32,7 @@ class Job:
             pool = [x.new_empty(limit, *x.shape) for x in make()]
             stop, count = time.monotonic() + self.data_seconds, 0
             while count < limit and (count == 0 or time.monotonic() < stop):
-                for store, x in zip(pool, make()):
+                for store, x in zip(pool, make(), strict=True):
                     store[count] = x
                 count += 1
         print(f"{count} batches of data", flush=True)
@@ -47,7 +48,7 @@ class Job:
         if self.resume:
             module.load_state_dict(load_file(self.folder / name))
 
-    def save(self, module: nn.Module, name: str) -> None:
+    def save(self, module: Any, name: str) -> None:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         state = {k: v.half().cpu().contiguous() for k, v in module.state_dict().items()}
