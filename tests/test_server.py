@@ -61,7 +61,6 @@ def test_the_papers_ablation(server):
                 measures.style_distance(out, pair.painting),
             ])  # fmt: skip
     layout, details, gram = ({name: torch.tensor(rows)[:, i].mean() for name, rows in scores.items()} for i in range(3))
-    print(layout, details, gram)
     assert gram["style"] < 0.8 * gram["nothing"]
     assert layout["tile"] > layout["style"] + 0.2
     assert details["inversion"] > details["tile"] + 0.2

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from comfy.ldm.modules.attention import optimized_attention
+from comfy.ldm.modules.attention import attention_pytorch, optimized_attention
 from torch import Tensor
 
 from ..methods.ctrl_x import steps_within, transfer_appearance
@@ -160,7 +160,8 @@ class _CtrlXStage(Stage):
         options = self.run.options["transformer_options"]
 
         def transferred(own: Tensor) -> Tensor:
-            attend = partial(optimized_attention, heads=attention.heads, transformer_options=options)
+            kernel = attention_pytorch if own.requires_grad else optimized_attention  # others may lack a backward
+            attend = partial(kernel, heads=attention.heads, transformer_options=options)
             layout = self.structure.read(site) if structure else own
             return transfer_appearance(own, layout, self.appearance.read(site), attention.to_q, attention.to_k, attend)
 

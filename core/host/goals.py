@@ -29,7 +29,7 @@ class CSDGoal(Goal):
         self.sizes = batch_sizes(style_pictures=pictures[0], content_pictures=pictures[1])
         describe = loaded(network).describe
         self.targets = {
-            head: (describe(picture.to(network.load_device))[head].cpu(), strength)
+            head: (describe(picture)[head].cpu(), strength)
             for head, (picture, strength) in enumerate(zip(pictures, strengths, strict=True))
             if picture is not None and strength
         }

@@ -47,7 +47,7 @@ class CSD(nn.Module):
 
     def describe(self, picture: Tensor) -> tuple[Tensor, Tensor]:
         """The same for pictures of any shape, averaged over squares that cover them."""
-        views = squares(picture, self.side, whole=True)
+        views = squares(picture, self.side, whole=True).to(self.last_layer_style.device)
         descriptors = self(normalise(views.flatten(0, 1), CLIP_MEAN, CLIP_STD))
         style, content = (F.normalize(d.unflatten(0, views.shape[:2]).mean(1), dim=-1) for d in descriptors)
         return style, content
