@@ -20,6 +20,7 @@ SPLITS = {
     "tune": (1, ("astronaut", "coffee", "camera")),
     "report": (2, ("chelsea", "rocket", "stereo_motorcycle", "coins")),
 }
+BACKDROPS = {"tune": ("astronaut", "coffee"), "report": ("chelsea", "rocket")}
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ def _generated(split: str, count: int) -> tuple[list[Tensor], list[Tensor]]:
     """Two photos for each shape scene. The paintings go through every texture family; a third are wide."""
     seed, names = SPLITS[split]
     torch.manual_seed(seed)
-    backdrops = procedural.load_photos(("brick", "grass", "gravel"))
-    real, scenes = cycle(map(_sample_photo, names)), procedural.scenes(backdrops, count).split(1)
+    # A painting is drawn over the other split's photos, so it shares no detail with the photo that it meets.
+    own, backdrops = (procedural.load_photos(BACKDROPS[name]) for name in sorted(SPLITS, key=lambda s: s != split))
+    real, scenes = cycle(map(_sample_photo, names)), procedural.scenes(own, count).split(1)
     photos = [scenes[i] if i % 3 == 2 else next(real) for i in range(count)]
     textures, palettes = procedural.random_textures(count), procedural.random_palettes(count)
     textures[:, 0] = torch.arange(count) % len(procedural.FAMILIES)

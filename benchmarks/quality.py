@@ -80,12 +80,13 @@ def rows(rig: Rig, groups: list[str]) -> dict[str, Callable[[Job], Graph]]:
             "default - style adapter": without(style_weight=0),
             "default - global adapter": without(global_weight=0),
             "default - tile": without(tile_strength=0),
+            "default - ending tile early": without(tile_end=1),
             "default - whole view": without(view="centre"),
             "default + CSD guidance": partial(_ours, recipe=DEFAULT, guided=True, guidance=guidance),
             "default - inversion": partial(_ours, recipe=DEFAULT, sampler={"latent": ["encode", 0], "steps": 20}),
             **{
                 f"{FINISHED_BASELINE}: denoise {d}": partial(_baseline, denoise=d, tile=1.0, finish=True)
-                for d in DENOISE
+                for d in DENOISE[1:4]
             },
         },
         "dials": {

@@ -19,6 +19,7 @@ class Recipe:
     guidance: float = 0.1  # only where CSD is connected
     view: str = "centre"
     # Ours, and so off in the paper.
+    tile_end: float = 1.0
     strokes: float = 0.0
     spare_outlines: float = 1.0
     palette: float = 0.0
@@ -46,6 +47,7 @@ PRESETS = {
         first_guess="extrapolated",
         regularise=False,
         view="whole",
+        tile_end=0.6,
         strokes=1.0,
         palette=1.0,
         detail=1.0,

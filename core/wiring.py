@@ -74,6 +74,7 @@ def restyle_graph(
         control_net=control_net,
         image=prepared,
         strength=recipe.tile_strength,
+        end_percent=recipe.tile_end,
     )
     latent = add(
         "ISPGuidedKSampler",

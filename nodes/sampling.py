@@ -69,8 +69,8 @@ class ReNoiseInversion(Node):
         seed: int,
         **settings: Any,
     ) -> Any:
-        method = renoise.Settings(sampler_name, **settings)
-        inverted, record = inversion.invert(model, positive, latent, steps, scheduler, depth, method, seed)
+        plan = inversion.Plan(steps, scheduler, depth, renoise.Settings(sampler_name, **settings), seed)
+        inverted, record = inversion.invert(model, positive, latent, plan)
         return io.NodeOutput(inverted, record.sigmas, record.sampler(), ui={"drift": record.trajectory.drift.tolist()})
 
 

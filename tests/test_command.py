@@ -278,7 +278,11 @@ def test_an_interrupted_demo_leaves_whole_pictures_and_no_process_and_resumes(tm
     out = tmp_path / "out"
     arguments = ["demo", *photos_in(tmp_path / "in", *(f"{i}.png" for i in range(4))), "--out", out]
     process = subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     )
     while not (out / "0.png").exists():
         assert process.poll() is None, process.stderr.read()

@@ -24,8 +24,8 @@ USE_MINIATURE = """(loaders) => {
     }
     if (!loaders[node.type]) continue;
     const small = app.graph.add(LiteGraph.createNode(loaders[node.type]));
-    for (const link of [...app.graph.links.values()].filter((link) => link.origin_id === node.id))
-      small.connect(link.origin_slot, link.target_id, link.target_slot);
+    for (const link of [...app.graph.links.values()].filter((link) => link.origin_id == node.id))
+      small.connect(link.origin_slot, app.graph.getNodeById(link.target_id), link.target_slot);
     app.graph.remove(node);
   }
 }"""
@@ -44,6 +44,11 @@ def page(server):
 
 def editor_form(name):
     return json.loads((workflows.WORKFLOWS / f"{name}.json").read_bytes())
+
+
+def untitled(graph):
+    """Hosts differ in what they call their own nodes."""
+    return {key: (node["class_type"], node["inputs"]) for key, node in graph.items()}
 
 
 def open_workflow(page, name):
@@ -65,7 +70,7 @@ def test_each_workflow_exports_its_api_form_is_tidy_and_runs(page, server, name)
     open_workflow(page, name)
     # The editor finds the one CSD file that this server has.
     expected = json.dumps(workflows.load(name)).replace("csd_vit_l", "miniature")
-    assert page.evaluate(EXPORT) == json.loads(expected)
+    assert untitled(page.evaluate(EXPORT)) == untitled(json.loads(expected))
     boxes = page.evaluate("() => app.graph.nodes.map((n) => [n.pos[0], n.pos[1] - 30, n.size[0], n.size[1] + 30])")
     for a, b in itertools.combinations(boxes, 2):
         assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)

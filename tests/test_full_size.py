@@ -38,9 +38,7 @@ def test_the_shipped_workflow_runs_on_full_size_files(tmp_path):
                 assert picture.shape == (1, 3, 427, 640)
                 assert picture.std() > 0.005
             complaints = re.findall(r"(?im)^.*(?:missing|unexpected|left over).*$", host.server.log())
-            assert [
-                line for line in complaints if not re.search("nodes_|depend", line)
-            ] == []
+            assert [line for line in complaints if not re.search("nodes_|depend", line)] == []
     finally:
         for file in tmp_path.rglob("*.safetensors"):
             file.unlink()

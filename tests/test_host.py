@@ -91,6 +91,13 @@ def test_a_mask_confines_the_adapter_and_the_controlnet(mini):
     assert error(sample(mini.styled(mask=torch.full((1, 5, 7), 0.5))), sample(mini.styled(weight=0.5))) < CLOSE
 
 
+def test_the_whole_view_sees_the_ends_of_a_wide_painting(mini):
+    middle = picture("strokes", 224)
+    a, b = (torch.cat([end, middle, end], 2) for end in (picture("waves", 224), picture("mosaic", 224)))
+    centre, whole = ([sample(mini.styled(style=style, view=view)) for style in (a, b)] for view in ("centre", "whole"))
+    assert error(*centre) == 0 < 0.1 < error(*whole)
+
+
 def test_adapters_stack_by_weight(mini):
     assert error(sample(mini.styled(mini.styled(weight=0.3), weight=0.7)), sample(mini.styled())) < CLOSE
 

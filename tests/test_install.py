@@ -55,7 +55,8 @@ def test_the_wheel_gives_a_working_demo_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", site, *tmp_path.glob("*.whl")], check=True
     )
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "capture_output": True, "text": True}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
     demo = subprocess.run([site / "bin/instantstyle-plus", "demo"], **options)
     assert demo.returncode == 0, demo.stderr
     assert Image.open(tmp_path / demo.stdout.strip()).size == (640, 427)

@@ -90,25 +90,25 @@ def test_only_the_photo_and_its_prompt_repeat_the_inversion(server):
     graph["mask"] = {"class_type": "LoadImage", "inputs": {"image": "isp_rocket_masked.png"}}
     restyle, painting = inputs_of(graph, "ISPRestyle"), workflows.picture_input(graph, workflows.PAINTING)
     restyle["model"], seen = ["counter", 0], set()
-    for inputs, change, rows in [
-        (restyle, {}, 60),
-        (restyle, {"style": 0.6}, 40),
-        (restyle, {"structure": 1.4}, 40),
-        (restyle, {"seed": 5}, 40),
-        (restyle, {"negative_prompt": "ugly"}, 40),
-        (painting, {"image": "isp_waves.jpg"}, 40),
-        (restyle, {"keep_colours": True}, 0),
-        (restyle, {"transparency": ["mask", 1]}, 0),
-        (restyle, {"mask": ["mask", 1]}, 40),
-        (restyle, {"csd": ["csd", 0]}, 40),
-        (restyle, {"prompt": "a rocket"}, 60),
-        (restyle, {"size": 96}, 60),
-        (restyle, {"preset": "paper", "size": 64}, 213),
+    for inputs, change, inverts in [
+        (restyle, {}, True),
+        (restyle, {"style": 0.6}, False),
+        (restyle, {"structure": 1.4}, False),
+        (restyle, {"seed": 5}, False),
+        (restyle, {"negative_prompt": "ugly"}, False),
+        (painting, {"image": "isp_waves.jpg"}, False),
+        (restyle, {"keep_colours": True}, False),
+        (restyle, {"transparency": ["mask", 1]}, False),
+        (restyle, {"mask": ["mask", 1]}, False),
+        (restyle, {"csd": ["csd", 0]}, False),
+        (restyle, {"prompt": "a rocket"}, True),
+        (restyle, {"size": 96}, True),
+        (restyle, {"preset": "paper", "size": 64}, True),
     ]:
         inputs.update(change)
         server.request("POST", "/meters")
         (picture,) = results(server, graph)
-        assert server.request("POST", "/meters").json()["rows"] == pytest.approx(rows), change
+        assert (server.request("POST", "/meters").json()["rows"] > 41) == inverts, change  # sampling takes 40
         assert picture.tobytes() not in seen, change
         seen.add(picture.tobytes())
 

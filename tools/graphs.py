@@ -80,9 +80,10 @@ class Workflow:
     def strokes(self, model: list[Any], painting: list[Any], **more: Any) -> list[Any]:
         return self.add("ISPSeedStrokes", model=model, vae=self.vae, style=painting, **more)(0)
 
-    def hold_photo(self, model: list[Any]) -> list[Any]:
+    def hold_photo(self, model: list[Any], until: float = 1) -> list[Any]:
         self.start("Structure")
-        tile = {"positive": self.positive, "negative": self.negative, "control_net": self.control_net}
+        tile: dict[str, Any] = {"positive": self.positive, "negative": self.negative, "control_net": self.control_net}
+        tile |= {"end_percent": until}
         self.positive, self.negative = map(self.add("ISPTileControlNet", **tile, image=self.prepared), range(2))
         return self.add("ISPGlobalAdapter", model=model, adapter=self.adapter, content=self.prepared)(0)
 
@@ -141,7 +142,7 @@ def many_styles(w: Workflow) -> None:
     paintings = w.painting
     others = [w.add("LoadImage", f"Painting {n}", image=name)(0) for n, name in ((2, MOSAIC), (3, WAVES))]
     for other in others:
-        paintings = w.add("ImageBatch", image1=paintings, image2=other)(0)
+        paintings = w.add("ImageBatch", "Batch Images", image1=paintings, image2=other)(0)
     w.save(w.restyle(paintings, transparency=w.alpha), compare=paintings)
 
 
@@ -186,7 +187,13 @@ def _two_styles(w: Workflow, photo: str, regional: bool) -> None:
         model = w.strokes(
             w.style(model, painting, share, mask=mask), painting, mask=mask, strength=round(share**0.5, 1)
         )
-    w.save(w.finish(w.sample(w.hold_photo(model), latent), vae=w.vae, transparency=None if regional else w.alpha))
+    w.save(
+        w.finish(
+            w.sample(w.hold_photo(model, PRESETS["default"].tile_end), latent),
+            vae=w.vae,
+            transparency=None if regional else w.alpha,
+        )
+    )
 
 
 def regional_styles(w: Workflow) -> None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import comfy.sample
 import comfy.samplers
@@ -52,6 +53,11 @@ class Inversion:
         return comfy.samplers.KSAMPLER(sample)
 
 
+# Each model's last inversion. Newer hosts drop Restyle's inner nodes from their cache as soon as any
+# node before it runs, such as Load Image with another painting.
+_LATEST: WeakKeyDictionary[ModelPatcher, tuple[Any, Inversion]] = WeakKeyDictionary()
+
+
 def check_latent(model: ModelPatcher, samples: Tensor) -> None:
     channels = model.get_model_object("latent_format").latent_channels
     if samples.ndim != 4 or samples.shape[1] != channels or samples.numel() == 0:
@@ -82,22 +88,39 @@ def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:
     return None
 
 
-def invert(
-    model: ModelPatcher,
-    prompt: Any,
-    latent: Latent,
-    steps: int,
-    scheduler: str,
-    depth: float,
-    settings: renoise.Settings,
-    seed: int,
-) -> tuple[Latent, Inversion]:
-    model = attach(model)
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.device == b.device and torch.equal(a, b)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _same(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return type(a) is type(b) and a == b
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    scheduler: str
+    depth: float
+    method: renoise.Settings
+    seed: int
+
+
+def invert(model: ModelPatcher, prompt: Any, latent: Latent, plan: Plan) -> tuple[Latent, Inversion]:
+    request = (prompt, latent, plan)
+    if model not in _LATEST or not _same(_LATEST[model][0], request):
+        _LATEST[model] = request, _invert(attach(model), prompt, latent, plan)
+    record = _LATEST[model][1]
+    return latent | {"samples": record.samples, RECORD: record}, record
+
+
+def _invert(model: ModelPatcher, prompt: Any, latent: Latent, plan: Plan) -> Inversion:
     x0 = latent["samples"]
     check_latent(model, x0)
     if inversion_of(model, latent):
         raise ValueError("This latent is inverted already. Connect the output of VAE Encode.")
-    sigmas = comfy.samplers.KSampler(model, steps, "cpu", settings.sampler, scheduler, depth).sigmas
+    sigmas = comfy.samplers.KSampler(model, plan.steps, "cpu", plan.method.sampler, plan.scheduler, plan.depth).sigmas
     sigmas = sigmas.unique_consecutive()
     found = []
 
@@ -112,15 +135,14 @@ def invert(
         def report(index: int, x: Tensor) -> None:
             callback({"i": index, "x": x, "denoised": preview})
 
-        generator = torch.Generator().manual_seed(seed)
-        found.append(renoise.invert(denoise, x, sigmas.tolist(), settings, generator, report))
+        generator = torch.Generator().manual_seed(plan.seed)
+        found.append(renoise.invert(denoise, x, sigmas.tolist(), plan.method, generator, report))
         return found[0].latents[0]
 
     progress = latent_preview.prepare_callback(model, len(sigmas) - 1)
     samples = comfy.sample.sample_custom(
         model, torch.zeros_like(x0), 1.0, comfy.samplers.KSAMPLER(run), sigmas, prompt, prompt, x0,
-        callback=progress, disable_pbar=True, seed=seed,
+        callback=progress, disable_pbar=True, seed=plan.seed,
     )  # fmt: skip
     trajectory = renoise.Trajectory(*(tensor.cpu() for tensor in vars(found[0]).values()))
-    record = Inversion(samples, sigmas, settings.sampler, trajectory, prompt)
-    return latent | {"samples": samples, RECORD: record}, record
+    return Inversion(samples, sigmas, plan.method.sampler, trajectory, prompt)
