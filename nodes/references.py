@@ -11,8 +11,9 @@ from ..core.host.ctrl_x import CtrlXPatch, Source
 from ..core.host.decoders import check_vae
 from ..core.host.inversion import inversion_of
 from ..core.host.reference_modes import MODES, ReferencePatch
-from ..core.host.run import Span, attach, patches_of
+from ..core.host.run import Span
 from ..core.host.style_aligned import StyleAlignedPatch
+from ..core.host.wrappers import attach, patches_of
 from . import inputs
 from .base import Node
 from .inputs import advanced, choice, image, integer, number, switch

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ..core.host.decoders import check_vae
-from ..core.host.run import Span, attach
+from ..core.host.run import Span
 from ..core.host.strokes import StrokesPatch
+from ..core.host.wrappers import attach
 from . import inputs
 from .base import Node
 from .inputs import number, painted

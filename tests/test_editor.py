@@ -71,6 +71,7 @@ def test_each_workflow_exports_its_api_form_is_tidy_and_runs(page, server, name)
     # The editor finds the one CSD file that this server has.
     expected = json.dumps(workflows.load(name)).replace("csd_vit_l", "miniature")
     assert untitled(page.evaluate(EXPORT)) == untitled(json.loads(expected))
+    assert page.locator(".p-toast-message-warn, .p-toast-message-error").all_text_contents() == []
     boxes = page.evaluate("() => app.graph.nodes.map((n) => [n.pos[0], n.pos[1] - 30, n.size[0], n.size[1] + 30])")
     for a, b in itertools.combinations(boxes, 2):
         assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)

@@ -11,7 +11,7 @@ from support import SCALE, error, isp, noise, picture, prompt, sample, schedule
 
 from instantstyle_plus.benchmarks import measures
 from instantstyle_plus.core.host.model_files import TAESD
-from instantstyle_plus.core.host.run import patches_of
+from instantstyle_plus.core.host.wrappers import patches_of
 from instantstyle_plus.core.methods.pictures import resize
 from instantstyle_plus.miniature import loaders
 

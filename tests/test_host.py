@@ -11,8 +11,10 @@ import comfy.samplers
 import nodes as stock
 import pytest
 import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_custom_sampler import Guider_DualCFG
 from comfy_extras.nodes_freelunch import FreeU_V2
+from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
 from comfy_extras.nodes_pag import PerturbedAttentionGuidance
 from support import error, isp, noise, picture, prompt, sample, schedule, split_rows
 
@@ -258,13 +260,62 @@ OTHER_PACKS = {
 @pytest.mark.parametrize("other", OTHER_PACKS)
 def test_another_packs_effect_survives_before_and_after_ours(mini, other):
     model, patch = loaders.load_model(), OTHER_PACKS[other]
-    if other == "freeu":  # it finds its blocks by width, and the miniature's are all alike
+    if other == "freeu":  # it acts on blocks four times the base width, and the miniature has none
         model.model.model_config.unet_config = model.model.model_config.unet_config | {"model_channels": 16}
     ours, theirs = sample(everything(mini, model)), sample(patch(model))
     before, after = sample(everything(mini, patch(model))), sample(patch(everything(mini, model)))
     assert min(error(both, alone) for both in (before, after) for alone in (ours, theirs)) > 0.01
     assert error(before, after) < 5 * CLOSE
     assert torch.equal(sample(everything(mini, model)), ours)
+
+
+def test_partly_loaded_weights_with_a_lora(mini, monkeypatch):
+    expected, model = sample(everything(mini, lora(loaders.load_model()))), lora(loaders.load_model())
+    loaded = comfy.model_management.LoadedModel
+    monkeypatch.setattr(loaded, "model_load", lambda self, _, load=loaded.model_load, **more: load(self, 1e6, **more))
+    assert error(sample(everything(mini, model)), expected) < 5 * CLOSE
+    assert model.model.model_lowvram
+    monkeypatch.undo()
+    comfy.model_management.unload_all_models()
+
+
+def test_v_prediction(mini):
+    """The miniature's noise prediction, converted to v, must sample alike."""
+    (model,) = ModelSamplingDiscrete().patch(mini.model, "v_prediction", False)
+    sigmas, both = model.get_model_object("model_sampling").sigmas, []
+
+    def as_v(executor, z, t, *args, **kwargs):
+        sigma = sigmas[t.long()].view(-1, 1, 1, 1)
+        return executor(z, t, *args, **kwargs) * (1 + sigma**2).sqrt() - sigma * z
+
+    model.add_wrapper("diffusion_model", as_v)
+    for base in (model, mini.model):
+        positive, negative = mini.tiled(picture("cat"))
+        inputs = {"positive": positive, "negative": negative, "latent": mini.inverted(picture("cat"), base, steps=10)}
+        both.append(isp.GuidedKSampler(model=everything(mini, base), **inputs)["samples"])
+    assert error(*both) < 10 * CLOSE
+
+
+def test_torch_compile_is_passed_over_and_says_so(mini, caplog):
+    model, compiled = mini.styled(), []
+    expected = sample(model)
+    set_torch_compile_wrapper(model, backend=lambda graph, _: compiled.append(graph) or graph)
+    assert torch.equal(sample(model), expected)
+    assert compiled == []
+    assert "TorchCompileModel is passed over" in caplog.text
+
+
+def test_stock_samplers_misuses_are_explained(mini):
+    with pytest.raises(ValueError, match="noisy already"):
+        stock.common_ksampler(
+            mini.styled(), 0, 2, 5, "euler", "normal", prompt(""), prompt(""), mini.inverted(picture("cat"))
+        )
+    area = {"area": (4, 4, 0, 0)}
+    before = mini.tiled(picture("cat"), [[text, extra | area] for text, extra in prompt("a")])
+    positive, negative = mini.tiled(picture("cat"))
+    for prompts in (before, ([[text, extra | area] for text, extra in positive], negative)):
+        with pytest.raises(ValueError, match="where an area prompt lies"):
+            sample(mini.model, *prompts)
 
 
 def test_a_second_controlnet_before_and_after_ours(mini):

@@ -1,5 +1,6 @@
 """Through ComfyUI's HTTP API: the shipped workflows, the ablation, caching, and long queues."""
 
+import copy
 import threading
 from dataclasses import replace
 
@@ -132,6 +133,28 @@ def test_each_region_takes_its_own_style(server):
     for region, own in ((inside, paintings[0]), (outside, paintings[1])):
         near, far = measures.style_distance(region, own)
         assert near < far
+
+
+def test_the_hosts_own_patches_and_prompts_act_beside_ours(server):
+    graph = shipped("instantstyle_plus", size=128, steps=4, regularise=False)
+    sampler = inputs_of(graph, "ISPGuidedKSampler")
+    model, positive, negative = sampler["model"], sampler["positive"], sampler["negative"]
+    whole, tile = {"start_percent": 0, "end_percent": 1}, inputs_of(graph, "ISPTileControlNet")
+    second = {"positive": positive, "negative": negative, "control_net": tile["control_net"], "image": sampler["style"]}
+    area = {"conditioning": positive, "width": 0.5, "height": 1, "x": 0.5, "y": 0, "strength": 1}
+    base = result(server, graph)
+    for kind, inputs, replaces in [
+        ("PerturbedAttentionGuidance", {"model": model, "scale": 3}, ["model"]),
+        ("RescaleCFG", {"model": model, "multiplier": 0.7}, ["model"]),
+        ("ControlNetApplyAdvanced", second | whole | {"strength": 0.5}, ["positive", "negative"]),
+        ("ConditioningSetAreaPercentage", area, ["positive"]),
+        ("ConditioningCombine", {"conditioning_1": positive, "conditioning_2": negative}, ["positive"]),
+    ]:
+        changed = copy.deepcopy(graph) | {"other": {"class_type": kind, "inputs": inputs}}
+        inputs_of(changed, "ISPGuidedKSampler").update({name: ["other", i] for i, name in enumerate(replaces)})
+        both = result(server, changed)
+        inputs_of(changed, "ISPStyleAdapter")["weight"] = 0
+        assert min(error(both, base), error(both, result(server, changed))) > 1e-3, kind
 
 
 def forget(server):

@@ -1,6 +1,6 @@
 // Runs in the editor: builds one workflow of graphs.py, and returns its editor and API forms.
 async ({ nodes, note, models }) => {
-  const WIDTH = 330, GAP = 50, PAD = 16, TITLE = LiteGraph.NODE_TITLE_HEIGHT, HEADER = 46;
+  const WIDTH = 330, GAP = 50, PAD = 16, TITLE = LiteGraph.NODE_TITLE_HEIGHT, HEADER = 30;
   const MIN_HEIGHT = { LoadImage: 330, SaveImage: 360, ISPCompare: 400, CLIPTextEncode: 120, ISPRestyle: 560, ISPPromptBatch: 240, MarkdownNote: 190 };
   const graph = app.graph;
   graph.clear();
@@ -20,7 +20,7 @@ async ({ nodes, note, models }) => {
     }
     for (const widget of node.widgets ?? []) if (widget.name === "control_after_generate") widget.value = "fixed";
     node.setSize([WIDTH, Math.max(Math.ceil(node.computeSize()[1]), MIN_HEIGHT[spec.type] ?? 0)]);
-    const top = (bottoms[spec.column] ?? HEADER) + TITLE + PAD + (spec.group ? 0 : PAD);
+    const top = (bottoms[spec.column] ?? HEADER) + TITLE + 2 * PAD;
     node.pos = [PAD + spec.column * (WIDTH + GAP), top];
     bottoms[spec.column] = top + node.size[1];
     if (spec.group) groups.set(spec.group, [...(groups.get(spec.group) ?? []), node]);
@@ -36,6 +36,9 @@ async ({ nodes, note, models }) => {
   const { workflow, output } = await app.graphToPrompt();
   const width = Object.keys(bottoms).length * (WIDTH + GAP);
   delete workflow.id;
-  workflow.extra = { ds: { scale: Math.min(0.9, Math.round(140000 / width) / 100), offset: [130, 190] } };
-  return [workflow, output];
+  // Below 0.6 the editor draws no text.
+  const scale = Math.max(0.6, Math.min(0.9, Math.round(175000 / width) / 100));
+  workflow.extra = { ds: { scale, offset: [Math.round(90 / scale), Math.round(170 / scale)] } };
+  // Undefined fields would reach Python as nulls, which the editor refuses.
+  return JSON.parse(JSON.stringify([workflow, output]));
 }

@@ -14,8 +14,9 @@ from ..networks.ip_adapter import IPAdapter
 from .edits import At, Edits
 from .image_prompt import ImagePrompter, Subtraction
 from .rows import NEGATIVE, POSITIVE, Rows
-from .run import Patch, Run, Span, Stage, attach
+from .run import Patch, Run, Span, Stage
 from .unet import MIDDLE, Layer, UNet, inputs, outputs
+from .wrappers import attach
 
 STYLE_BLOCKS = {"SDXL": outputs(1), "SD1.5": outputs(3, 4, 5)}
 LAYOUT_BLOCKS = {"SDXL": inputs(8), "SD1.5": [*inputs(7, 8), MIDDLE]}

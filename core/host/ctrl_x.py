@@ -15,7 +15,7 @@ from ..methods.pairing import BatchSize, batch_sizes, repeated
 from ..methods.renoise import Step
 from .edits import At, Edits, Site
 from .recurrence import with_recurrence
-from .references import Probe, ReferenceRows, encode_for, noised
+from .references import Probe, ReferenceRows, encode_for, feature_bytes, noised
 from .rows import POSITIVE, Rows
 from .run import Patch, Run, Stage, logger
 from .unet import Layer, inputs, outputs
@@ -107,6 +107,7 @@ class _CtrlXStage(Stage):
         self.structure_layers = unet.layers_in(STRUCTURE_BLOCKS[unet.family])
         self.appearance_layers = unet.layers_in(APPEARANCE_BLOCKS[unet.family])
         self.generator, self.redoing = generator, False
+        self.memory = len(run.noise) * feature_bytes(run, self.structure_layers + self.appearance_layers)
 
     def wrap_sampler(self, sampler: Any) -> Any:
         patch = self.patch

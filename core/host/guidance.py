@@ -16,7 +16,8 @@ from ..methods.pairing import BatchSize
 from .autograd import differentiating, on_copies, recomputing
 from .decoders import Decoder
 from .memory import on_device
-from .run import Patch, Run, Span, Stage, attach, run_of
+from .run import Patch, Run, Span, Stage, run_of
+from .wrappers import attach
 
 UNET_BYTES_PER_PIXEL = 2000
 BLOCK_PATCHES = ("input_block_patch", "input_block_patch_after_skip", "output_block_patch")

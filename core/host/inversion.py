@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..methods import renoise
 from ..methods.pairing import repeated
-from .run import attach, check_size
+from .limits import NOISY_DEVIATION, check_size, deviation
+from .wrappers import attach
 
 RECORD = "instantstyle_plus_inversion"
 Latent = dict[str, Any]
-NOISY_DEVIATION = 3.0  # pictures' latents have a deviation near 1; fully inverted ones near 14
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:
     if record is not None and torch.equal(samples, record.samples):
         return record
     # Stock nodes pass the record on whatever they do to the samples, and saving drops it.
-    deviation = float(model.get_model_object("latent_format").process_in(samples).std())
-    if record is None and deviation > NOISY_DEVIATION:
+    spread = deviation(model, samples)
+    if record is None and spread > NOISY_DEVIATION:
         raise ValueError(
             "This latent is still noisy but carries no schedule, as happens when an inverted one is saved and "
             "loaded. Sample it with SamplerCustom (add_noise off, the inversion's sigmas), or invert again."
         )
-    if record is not None and deviation > float(record.trajectory.latents[[0, -1]].flatten(1).std(1).prod().sqrt()):
+    if record is not None and spread > float(record.trajectory.latents[[0, -1]].flatten(1).std(1).prod().sqrt()):
         raise ValueError(
             "This latent was resized, cropped, rebatched or edited after its inversion, so it no longer leads "
             "back to the photo. Make that change before the inversion."

@@ -12,7 +12,7 @@ from ..methods.pairing import BatchSize, batch_sizes
 from ..methods.shared_attention import attend_with_reference, channel_adain, group_moments
 from ..methods.tensors import Attend
 from .edits import At, Edits, Site
-from .references import Probe, ReferenceRows, encode_for, noised
+from .references import Probe, ReferenceRows, encode_for, feature_bytes, noised
 from .rows import NEGATIVE, POSITIVE, Rows
 from .run import Patch, Run, Span, Stage
 from .unet import MIDDLE, Block, Layer, UNet, inputs, outputs
@@ -62,7 +62,9 @@ class _ReferenceStage(Stage):
         self.fidelity = patch.style_fidelity ** (3 if unet.family == "SDXL" else 1)
         self.probes: dict[Site, Probe] = {}
         self.changes: dict[Site, Callable[..., Tensor]] = {}
-        for layer in attention_layers(unet, patch.weight) if patch.mode != "reference_adain" else []:
+        layers = attention_layers(unet, patch.weight) if patch.mode != "reference_adain" else []
+        self.memory = 4 * len(self.clean) * feature_bytes(run, layers)  # keys and values, for two prompts
+        for layer in layers:
             self.probes[At.SELF_ATTENTION, layer] = lambda _, q, k, v: (k, v)
             self.changes[At.SELF_ATTENTION, layer] = partial(self._attention, unet.layers[layer].n_heads)
         for block in adain_blocks(unet, patch.weight) if patch.mode != "reference_only" else []:

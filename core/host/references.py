@@ -5,7 +5,7 @@ splits or orders the rows that then read them. The pass stops at the last layer 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..methods.pictures import centre_crop
 from .edits import Edits, Site
 from .rows import Rows
 from .run import EDITOR, Run, StopUNet
+from .unet import Layer
 
 Features = tuple[Tensor, ...]
 # (result, *arguments) of a site -> what to keep of it
@@ -35,6 +36,13 @@ def encode(run: Run, vae: Any, picture: Tensor) -> Tensor:
 def encode_for(run: Run, vae: Any, picture: Tensor) -> Tensor:
     """The same, cropped to the output's shape and size."""
     return encode(run, vae, centre_crop(picture, run.size))
+
+
+def feature_bytes(run: Run, layers: Iterable[Layer]) -> int:
+    """The size of one tensor of tokens from each layer, for one row. Tokens get fewer as they get wider."""
+    base, area = run.unet.network.model_channels, run.noise[0, 0].numel()
+    values = sum(area * base**2 // run.unet.layers[layer].norm1.normalized_shape[0] for layer in layers)
+    return values * (run.model.model.manual_cast_dtype or run.model.model_dtype()).itemsize
 
 
 def noised(clean: Tensor, sigma: float, generator: torch.Generator) -> Tensor:

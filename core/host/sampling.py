@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..methods.pairing import paired_count, repeated
 from .inversion import RECORD, Inversion, Latent, check_latent, inversion_of
-from .run import attach, batches_of, check_size
+from .limits import check_size
 from .tile import tile_batches
+from .wrappers import attach, batches_of
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..methods.shared_attention import adain, attend_jointly, attend_with_refere
 from ..methods.tensors import Attend, token_moments
 from .edits import At, Edits, Site
 from .inversion import Inversion
-from .references import Features, Probe, ReferenceRows
+from .references import Features, Probe, ReferenceRows, feature_bytes
 from .rows import Rows
 from .run import Patch, Run, Stage
 
@@ -51,6 +51,8 @@ class _StyleAlignedStage(Stage):
     def __init__(self, patch: StyleAlignedPatch, run: Run) -> None:
         self.patch, self.run = patch, run
         self.recorded = ReferenceRows(run, patch.reference.prompt) if patch.reference else None
+        if patch.reference:  # keys and values, for two prompts
+            self.memory = 4 * len(patch.reference.samples) * feature_bytes(run, run.unet.layers)
         self.probes: dict[Site, Probe] = {}
         self.sharers: dict[Site, Callable[..., Tensor]] = {}
         for i, (layer, module) in enumerate(run.unet.layers.items()):

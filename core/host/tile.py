@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.cldm.cldm
@@ -12,8 +12,9 @@ from torch import Tensor
 from ..methods.pairing import BatchSize, batch_sizes, paired_count
 from ..methods.pictures import resize
 from .edits import Options, edited_forward
+from .limits import check_enough_latents
 from .rows import Rows
-from .run import Span, check_enough_latents, run_of, warn_idle
+from .run import Span, run_of, warn_idle
 
 TILE_TYPE = 6  # of union models
 
@@ -24,6 +25,7 @@ class Hint:
     mask: Tensor | None
     strength: float
     span: Span
+    has_areas: bool = False
 
 
 class _Fitted:
@@ -89,6 +91,11 @@ class TileControl(comfy.controlnet.ControlBase):
         previous = self.previous_controlnet and self.previous_controlnet.get_control(x, t, cond, chunks, options)
         run = run_of(options)
         rows = run.rows(x, options) if run else Rows.of(x, options, {}, x.shape[2:])
+        if run is None and (self.hint.has_areas or any(rows.size != other.size for other in self._fitted)):
+            raise ValueError(
+                "Tile ControlNet cannot tell where an area prompt lies in this sampler. "
+                "Use the Guided KSampler, or put the Style Adapter on the model."
+            )
         if rows not in self._fitted:
             check_enough_latents(rows.images, self.batches())
             if not self._fitted and "sample_sigmas" in options:
@@ -141,6 +148,7 @@ def with_tile(conditionings: list[Any], net: Any, hint: Hint) -> list[Any]:
     paired_count(batch_sizes(photos=hint.photo, masks=hint.mask))
     if hint.strength == 0:
         return conditionings
+    hint = replace(hint, has_areas=any("area" in entry for prompts in conditionings for _, entry in prompts))
     # Prompts that share a control object stay in one batch.
     controls: dict[Any, TileControl] = {}
 

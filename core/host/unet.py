@@ -37,7 +37,6 @@ class UNet:
 
     def __init__(self, model: ModelPatcher) -> None:
         network = model.model.diffusion_model
-        network = getattr(network, "_orig_mod", network)  # torch.compile's wrapper
         flow = isinstance(model.get_model_object("model_sampling"), comfy.model_sampling.CONST)
         if flow or not isinstance(network, UNetModel) or len(network.input_blocks) not in FAMILIES:
             raise ValueError(

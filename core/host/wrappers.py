@@ -1,0 +1,140 @@
+"""Attaching patches to a MODEL, and the wrappers through which the host then runs them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
+from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
+from torch import Tensor
+
+from ..methods.pairing import BatchSize, paired_count
+from .edits import Options, bound
+from .limits import NOISY_DEVIATION, check_enough_latents, check_size, deviation
+from .run import EDITOR, KEY, Patch, Run, StopUNet, logger, run_of
+from .unet import UNet
+
+
+def patches_of(model: ModelPatcher) -> tuple[Patch, ...]:
+    return model.get_attachment(KEY) or ()
+
+
+def batches_of(model: ModelPatcher) -> list[BatchSize]:
+    return [size for patch in patches_of(model) for size in patch.batches()]
+
+
+def attach(model: ModelPatcher, *patches: Patch) -> ModelPatcher:
+    """A clone of `model` with more patches."""
+    UNet(model)
+    model = model.clone()
+    # When a loaded clone dies the host falls back to its parent. After a failed job a whole chain of
+    # clones dies at once, and the host would lose the model for good; the loader's own outlives them.
+    while model.parent.parent is not None:
+        model.parent = model.parent.parent
+    if model.get_attachment(KEY) is None:
+        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _sample)
+        model.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, _load_models)
+        model.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, KEY, _evaluate)
+        model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, _call_unet)
+    model.set_attachments(KEY, (*patches_of(model), *patches))
+    paired_count(batches_of(model))
+    return model
+
+
+def _check_start(guider: Any, noise: Tensor, latent: Tensor, mask: Tensor | None) -> None:
+    check_size(noise.shape)
+    entries = [entry for prompt in guider.conds.values() for entry in prompt if "cross_attn" in entry]
+    prompts = [("prompts", len(entry["cross_attn"])) for entry in entries]
+    check_enough_latents(len(noise), [*batches_of(guider.model_patcher), *prompts])
+    if (mask is not None or noise.any()) and deviation(guider.model_patcher, latent) > NOISY_DEVIATION:
+        raise ValueError(
+            "This latent is noisy already, as an inverted one is, and this sampler would add noise or keep it "
+            "under the mask. Use the Guided KSampler, or SamplerCustom with add_noise off and no mask."
+        )
+
+
+def _leave_uncompiled(options: Options) -> None:
+    """Newer hosts reuse a compiled UNet whatever its options, which would drop or freeze our edits."""
+    wrappers = options["wrappers"].get(WrappersMP.APPLY_MODEL, {})
+    if COMPILE_KEY in wrappers:
+        logger.warning("TorchCompileModel is passed over for this run: a compiled UNet can ignore patches.")
+        rest = {key: wrapper for key, wrapper in wrappers.items() if key != COMPILE_KEY}
+        options["wrappers"] = options["wrappers"] | {WrappersMP.APPLY_MODEL: rest}
+
+
+def _sample(
+    executor: Any,
+    noise: Tensor,
+    latent: Tensor,
+    sampler: Any,
+    sigmas: Tensor,
+    mask: Tensor | None = None,
+    callback: Any = None,
+    disable_pbar: bool = False,
+    seed: int | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    guider = executor.class_obj
+    _check_start(guider, noise, latent, mask)
+    run = Run(guider, noise, sigmas, seed)
+    # The guider has cloned its options for this run.
+    options = guider.model_options["transformer_options"]
+    _leave_uncompiled(options)
+    try:
+        for patch in patches_of(run.model):
+            run.stages.append(patch.start(run))
+            sampler = run.stages[-1].wrap_sampler(sampler)
+        options[KEY] = run
+        samples = executor(noise, latent, sampler, sigmas, mask, callback, disable_pbar, seed, **kwargs)
+    finally:
+        # Left to the garbage collector, cycles and tracebacks would hold device memory and the model.
+        for finished in (*run.stages, run):
+            vars(finished).clear()
+        options.pop(KEY, None)
+    if not samples.isfinite().all():
+        raise ValueError(
+            "Sampling produced NaN, which would decode to a black picture. Lower the strengths and CFG; "
+            "if it persists, start ComfyUI with --bf16-unet or --fp32-unet."
+        )
+    return samples
+
+
+def _load_models(executor: Any, model: ModelPatcher, shape: Sequence[int], conds: Any, **kwargs: Any) -> Any:
+    """The host leaves room in proportion to the batch, so ask for more images' worth."""
+    images, *image = shape
+    if run := run_of(kwargs["model_options"]["transformer_options"]):
+        images += math.ceil(sum(s.memory for s in run.stages) / model.model.memory_required([1, *image]))
+        networks = [network for stage in run.stages for network in stage.networks]
+        for entry in next(iter(conds.values()))[:1]:
+            entry["additional_models"] = [*entry.get("additional_models", []), *networks]
+    return executor(model, [images, *image], conds, **kwargs)
+
+
+def _evaluate(executor: Any, x: Tensor, sigma: Tensor, model_options: Options, *args: Any, **kwargs: Any) -> Tensor:
+    run = model_options["transformer_options"][KEY]
+    run.sigma, run.options = float(sigma[0]), model_options
+    for stage in run.stages:
+        stage.before_step(x)
+    denoised = executor(x, sigma, model_options, *args, **kwargs)
+    for stage in run.stages:
+        denoised = stage.after_step(denoised)
+    return denoised
+
+
+def _call_unet(
+    executor: Any, x: Tensor, t: Tensor, context: Tensor, y: Any, control: Any, options: Options, **kwargs: Any
+) -> Tensor:
+    run = run_of(options)
+    if run is None:
+        raise ValueError(
+            "This sampler calls the UNet without ComfyUI's guider, so InstantStyle-Plus cannot act. "
+            "Use KSampler, SamplerCustom or the Guided KSampler."
+        )
+    editor = options.get(EDITOR, run.edits)
+    try:
+        with bound(editor(run.rows(x, options)), options) as edited:
+            return executor(x, t, context, y, control, edited, **kwargs)
+    except StopUNet:
+        return torch.zeros_like(x[:, : run.noise.shape[1]])
