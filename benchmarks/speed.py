@@ -171,6 +171,10 @@ def _models(given: Path | None) -> Iterator[Path | None]:
         yield Path(folder)
 
 
+def _line(case: str, contender: str, figures: dict[str, Any]) -> str:
+    return f"| {case} | {contender} | {' | '.join(f'{round(value, 2):g}' for value in figures.values())} |"
+
+
 def benchmark(
     given: Path | None, overrides: list[str], peer: Path | None, cases: list[str], repeats: int, reserve: float | None
 ) -> tuple[dict[str, Any], str]:
@@ -185,9 +189,9 @@ def benchmark(
             flags = ["--reserve-vram", str(reserve)] if reserve else ["--highvram"] * (contender == "stock")
             with rig(models, overrides, flags, [peer.resolve()] if peer else []) as host:
                 results[case, contender] = measure(host, CASES[case], builder(host, contender, bool(peer)), repeats)
+            tqdm.write(_line(case, contender, results[case, contender]), sys.stderr)  # a full run is long
     columns = ("Warm s", "Peak GiB", "Cold s", "UNet rows", "Inversion s", "Adapters s", "Sampling s", "Other s")
     lines = [f"{device}, {weights}", "", f"| Case | Graph | {' | '.join(columns)} |", "|---" * (2 + len(columns)) + "|"]
-    for (case, contender), figures in results.items():
-        lines.append(f"| {case} | {contender} | {' | '.join(f'{round(value, 2):g}' for value in figures.values())} |")
+    lines += [_line(*names, figures) for names, figures in results.items()]
     main = {contender: figures for (case, contender), figures in results.items() if case == "main"}
     return {"device": device, "weights": weights, **main}, "\n".join(lines)
