@@ -118,6 +118,12 @@ def _taesd() -> Shapes:
     return comfy.taesd.taesd.Decoder().state_dict()
 
 
+def _vgg() -> Shapes:
+    import torchvision
+
+    return _prefixed("features.", torchvision.models.vgg16().features)
+
+
 FILES = {
     "sd_xl_base_1.0.safetensors": _checkpoint,
     "CLIP-ViT-H-14-laion2B-s32B-b79K.safetensors": _image_encoder,
@@ -125,6 +131,7 @@ FILES = {
     "controlnet-tile-sdxl-1.0.safetensors": _controlnet,
     "csd_vit_l.safetensors": _csd,
     "taesdxl_decoder.safetensors": _taesd,
+    "vgg16.safetensors": _vgg,
 }
 
 

@@ -34,6 +34,11 @@ class Rig:
     def workflow(self, name: str) -> Graph:
         """A shipped workflow, pointed at this rig's models."""
         graph = workflows.without_previews(workflows.load(name))
+        vgg = MODELS["vgg16.safetensors"]
+        if "ISPLoadVGG" in (node["class_type"] for node in graph.values()) and not vgg.find(
+            self.server.get("/models/vgg")
+        ):
+            copy_from_hub_cache(vgg, self.server.base / "models")
         if self.miniature:
             return workflows.with_miniature(graph)
         for assignment in self.overrides:
@@ -51,8 +56,6 @@ def rig(
     on_cpu = models is None or not (torch.cuda.is_available() or torch.backends.mps.is_available())
     flags = [flag for flag in flags if not (on_cpu and flag == "--highvram")] + ["--cpu"] * on_cpu
     with private_host(folders, [ROOT, MINIATURE, METERS, *packs], flags) as server:
-        if not (vgg := MODELS["vgg16.safetensors"]).find(server.get("/models/vgg")):
-            copy_from_hub_cache(vgg, server.base / "models")
         yield Rig(server, models is None, overrides)
 
 

@@ -59,11 +59,11 @@ def test_bench_quality_on_given_folders(tmp_path):
 
 
 def test_the_speed_baseline_does_the_same_work(server):
-    host, case = Rig(server, miniature=True), speed.Case(scale=0.25)
-    rows = [
-        speed.measure(host, case, speed.builder(host, name, peer=False), 1)["rows"] for name in ("stock", "same_work")
-    ]
-    assert rows == [150, 150]
+    host = Rig(server, miniature=True)
+    builders = [speed.builder(host, name, peer=False) for name in ("stock", "same_work")]
+    assert [speed.count_rows(host, build) for build in builders] == [150, 150]
+    figures = speed.measure(host, speed.Case(scale=0.25), builders[1], 1)
+    assert 0 < figures["inversion"] + figures["sampling"] < figures["seconds"]
     stock, ours = (
         speed.builder(host, name, False)(Job(shipped("instantstyle_plus"), "isp_cat.jpg", "isp_waves.jpg", 64))
         for name in ("stock", "same_work")

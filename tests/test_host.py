@@ -130,7 +130,7 @@ def test_constants_are_computed_once_and_no_layer_reads_a_value_back(mini, monke
     hook = mini.tile.control_model.input_hint_block[0].register_forward_hook(lambda *_: encodings.append(1))
     sample(model, *mini.tiled(picture("cat")))
     hook.remove()
-    assert (len(projections), len(encodings)) == (2, 1)
+    assert (len(projections), len(encodings)) == (1, 1)
 
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

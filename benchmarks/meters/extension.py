@@ -20,13 +20,18 @@ from .plain_adapter import PlainAdapter
 READINGS = {"rows": 0.0, "peak_bytes": 0}
 
 
-def _used_bytes() -> int:
-    device = mm.get_torch_device()
-    if device.type != "cuda":
-        return psutil.Process().memory_info().rss
-    # The driver's figure: dynamic VRAM holds weights outside torch's allocator.
-    free, total = torch.cuda.mem_get_info(device)
+def _driver_bytes() -> int:
+    """The driver's figure: dynamic VRAM and CUDA graphs hold memory outside torch's allocator."""
+    free, total = torch.cuda.mem_get_info(mm.get_torch_device())
     return total - free
+
+
+ON_CUDA = mm.get_torch_device().type == "cuda"
+AT_START = _driver_bytes() if ON_CUDA else 0  # other programs, and the CUDA context
+
+
+def _used_bytes() -> int:
+    return _driver_bytes() - AT_START if ON_CUDA else psutil.Process().memory_info().rss
 
 
 def _watch_memory() -> None:

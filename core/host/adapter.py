@@ -1,7 +1,6 @@
 """IP-Adapter attention in chosen blocks of the UNet (InstantStyle, arXiv 2404.02733)."""
 
 from dataclasses import dataclass
-from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..methods.pairing import BatchSize, batch_sizes
 from ..methods.tensors import Attend, attention
 from ..networks.ip_adapter import IPAdapter
-from .edits import At, Edits
+from .edits import At, Edits, Recordable
 from .image_prompt import ImagePrompter, Subtraction
 from .rows import NEGATIVE, POSITIVE, Rows
 from .run import Patch, Run, Span, Stage
@@ -26,14 +25,14 @@ FAMILY_BY_CONTEXT = {2048: "SDXL", 768: "SD1.5"}
 @dataclass(frozen=True)
 class AdapterPatch(Patch):
     name: str
-    # Per layer: (images + 1, tokens, keys then values); the last entry is the negative prompt's.
-    projected: dict[Layer, Tensor]
+    # (images + 1, tokens, each layer's keys and values in turn); the last image is the negative prompt's.
+    projected: Tensor
+    widths: dict[Layer, int]
     mask: Tensor | None
     span: Span
 
     def batches(self) -> list[BatchSize]:
-        any_layer = next(iter(self.projected.values()))
-        return [(f"{self.name} pictures", len(any_layer) - 1), *batch_sizes(masks=self.mask)]
+        return [(f"{self.name} pictures", len(self.projected) - 1), *batch_sizes(masks=self.mask)]
 
     def start(self, run: Run) -> Stage:
         return _AdapterStage(self, run)
@@ -41,7 +40,7 @@ class AdapterPatch(Patch):
 
 class _AdapterStage(Stage):
     def __init__(self, patch: AdapterPatch, run: Run) -> None:
-        self.patch, self.unet = patch, run.unet
+        self.patch, self.run = patch, run
         self.active = run.during(patch.span, f"The {patch.name} adapter")
         self.layouts: dict[Rows, Edits] = {}
 
@@ -49,32 +48,35 @@ class _AdapterStage(Stage):
         if not self.active():
             return {}
         if rows not in self.layouts:
-            self.layouts[rows] = _edits(self.patch, self.unet, rows)
+            self.layouts[rows] = _edits(self.patch, self.run, rows)
         return self.layouts[rows]
 
 
-def _edits(patch: AdapterPatch, unet: UNet, rows: Rows) -> Edits:
-    """Everything that is constant over the run is made on first use, on the queries' device."""
+def _with_image(
+    heads: int, image: Tensor, masks: dict[int, Tensor], attend: Attend, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    from_image = attention(q, *image.to(q).chunk(2, -1), heads)
+    if not masks:
+        return attend(q, k, v) + from_image
+    if q.shape[1] not in masks:
+        raise ValueError(
+            "Another patch (such as Deep Shrink, HyperTile or token merging) has changed the attention "
+            "grid, so the mask cannot be laid over it. Remove that patch or the mask."
+        )
+    return torch.addcmul(attend(q, k, v), from_image, masks[q.shape[1]].to(q))
 
-    @cache
-    def keys_and_values(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        projected = patch.projected[layer].to(device, dtype)
-        both = rows.spread({POSITIVE: projected[:-1], NEGATIVE: projected[-1:]})
-        return [half.contiguous() for half in both.chunk(2, -1)]
 
-    @cache
-    def token_mask(tokens: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
-        if patch.mask is None:
-            return None
-        return rows.mask(patch.mask, rows.token_grid(tokens)).flatten(2).mT.to(device, dtype)
-
-    def edit(layer: Layer, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        image_k, image_v = keys_and_values(layer, q.device, q.dtype)
-        from_image = attention(q, image_k, image_v, unet.layers[layer].n_heads)
-        mask = token_mask(q.shape[1], q.device, q.dtype)
-        return attend(q, k, v) + (from_image if mask is None else from_image * mask)
-
-    return {(At.CROSS_ATTENTION, layer): partial(edit, layer) for layer in patch.projected}
+def _edits(patch: AdapterPatch, run: Run, rows: Rows) -> Edits:
+    where = run.device, run.dtype
+    masks = {} if patch.mask is None else {n: mask.to(*where) for n, mask in rows.token_masks(patch.mask).items()}
+    both = patch.projected.to(*where)
+    images = rows.spread({POSITIVE: both[:-1], NEGATIVE: both[-1:]}).split(list(patch.widths.values()), -1)
+    return {
+        (At.CROSS_ATTENTION, layer): Recordable(
+            _with_image, (run.unet.layers[layer].n_heads, image.contiguous(), masks)
+        )
+        for layer, image in zip(patch.widths, images, strict=True)
+    }
 
 
 def _check_fit(adapter: IPAdapter, unet: UNet) -> None:
@@ -121,5 +123,6 @@ def with_adapter(
     for layer, matrices in zip(unet.layers, prompter.adapter.layers, strict=True):
         if weights.get(layer):
             k, v = (F.linear(tokens, matrix.to(tokens.device).float()) for matrix in matrices)
-            projected[layer] = torch.cat([k, weights[layer] * v], -1).cpu()
-    return attach(model, AdapterPatch(name, projected, mask, span))
+            projected[layer] = torch.cat([k, weights[layer] * v], -1)
+    widths = {layer: both.shape[-1] for layer, both in projected.items()}
+    return attach(model, AdapterPatch(name, torch.cat([*projected.values()], -1).cpu(), widths, mask, span))

@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from comfy.ldm.modules.attention import BasicTransformerBlock, attention_pytorch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ..methods.tensors import recording_gradients
-from .edits import edited_forward
+from .edits import Options, edited_forward
 
 _LAYERS = {F.linear, F.conv2d, F.group_norm, F.layer_norm}
+_BLOCK_PATCHES = ("input_block_patch", "input_block_patch_after_skip", "output_block_patch")
 
 
-def _ordinary(value: Any) -> Any:
+def ordinary(value: Any) -> Any:
     """Autograd refuses tensors made in inference mode, but accepts a new tensor on the same memory."""
     if type(value) in (list, tuple):
-        return type(value)(_ordinary(item) for item in value)
+        return type(value)(ordinary(item) for item in value)
     if not isinstance(value, Tensor):
         return value
     if not value.is_inference():
@@ -43,7 +45,7 @@ class _Borrowing(TorchFunctionMode):
         if func in _LAYERS and args[0].requires_grad:
             args = (args[0], *map(_kept, args[1:]))
             kwargs = {name: _kept(value) for name, value in kwargs.items()}
-        return func(*_ordinary(args), **{name: _ordinary(value) for name, value in kwargs.items()})
+        return func(*ordinary(args), **{name: ordinary(value) for name, value in kwargs.items()})
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def differentiating() -> Iterator[None]:
         yield
 
 
-def on_copies(patch: Callable[..., Any]) -> Callable[..., Any]:
+def _on_copies(patch: Callable[..., Any]) -> Callable[..., Any]:
     """Patches such as FreeU change tensors in place, which the backward pass needs as they were."""
 
     def safely(*args: Any) -> Any:
@@ -83,3 +85,21 @@ def recomputing(network: nn.Module, kind: type) -> Iterator[None]:
             if isinstance(module, kind):
                 stack.enter_context(edited_forward(module, _recompute))
         yield
+
+
+def sparing_skips(options: Options) -> Options:
+    """The host adds ControlNet residuals to the skip tensors in place, so the next block gets a copy."""
+    patches = options.get("patches", {})
+    copying = [*patches.get("input_block_patch_after_skip", []), lambda h, _: h.clone()]
+    return options | {"patches": patches | {"input_block_patch_after_skip": copying}}
+
+
+@contextmanager
+def differentiable(unet: nn.Module, options: Options) -> Iterator[Options]:
+    """The options for a UNet call that will have a backward pass."""
+    patches = options.get("patches", {})
+    patches = patches | {name: [_on_copies(patch) for patch in patches.get(name, [])] for name in _BLOCK_PATCHES}
+    # The host's flash and Sage attention have no backward pass.
+    attention = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+    with recomputing(unet, BasicTransformerBlock):
+        yield sparing_skips(options | attention | {"patches": patches})

@@ -14,10 +14,11 @@ from ..methods.ctrl_x import steps_within, transfer_appearance
 from ..methods.pairing import BatchSize, batch_sizes, repeated
 from ..methods.renoise import Step
 from .edits import At, Edits, Site
+from .log import logger
 from .recurrence import with_recurrence
 from .references import Probe, ReferenceRows, encode_for, feature_bytes, noised
 from .rows import POSITIVE, Rows
-from .run import Patch, Run, Stage, logger
+from .run import Patch, Run, Stage
 from .unet import Layer, inputs, outputs
 
 # The paper's layers for SDXL, and those at the same places in SD1.5.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy.ldm.modules.attention import optimized_attention
 from torch import Tensor, nn
@@ -31,16 +31,36 @@ Site = tuple[At, Hashable]
 Edits = Mapping[Site, Edit]
 
 
+class Recordable(NamedTuple):
+    """An edit that the fast path can replay: a plain function, and all the tensors and numbers that it reads."""
+
+    function: Edit
+    constants: tuple[Any, ...]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*self.constants, *arguments)
+
+
 @contextmanager
-def edited_forward(module: nn.Module, edit: Edit) -> Iterator[None]:
-    previous = vars(module).get("forward")
-    vars(module)["forward"] = partial(edit, module.forward)
+def edited_forward(module: nn.Module, edit: Edit, method: str = "forward") -> Iterator[None]:
+    previous = vars(module).get(method)
+    vars(module)[method] = partial(edit, getattr(module, method))
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[method]
         if previous is not None:
-            vars(module)["forward"] = previous
+            vars(module)[method] = previous
+
+
+@contextmanager
+def frozen(network: nn.Module, results: Mapping[str, Tensor]) -> Iterator[None]:
+    """Make the methods at these dotted paths give these results, without running."""
+    with ExitStack() as stack:
+        for path, result in results.items():
+            owner, _, method = path.rpartition(".")
+            stack.enter_context(edited_forward(network.get_submodule(owner), lambda *_, r=result: r, method))
+        yield
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, extra: Options) -> Tensor:

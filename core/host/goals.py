@@ -40,11 +40,11 @@ class CSDGoal(Goal):
     def terms(self, run: Run) -> list[Term]:
         wanted = {head: descriptor.to(run.device) for head, (descriptor, _) in self.targets.items()}
 
-        def losses(picture: Tensor) -> list[Tensor]:
+        def losses(wanted: dict[int, Tensor], picture: Tensor) -> list[Tensor]:
             descriptors = self.network.model.describe(picture)
             return [cosine_distance(descriptors[head], target) for head, target in wanted.items()]
 
-        return [Term(losses, [strength for _, strength in self.targets.values()])]
+        return [Term(losses, wanted, self.name, tuple(strength for _, strength in self.targets.values()))]
 
 
 class Match:
@@ -63,6 +63,10 @@ class Match:
     def loss(self, features: list[Tensor], wanted: dict[int, Tensor]) -> Tensor:
         errors = [self.weights[i] * relative_error(f, wanted[i]) for i, f in self.summarise(features).items()]
         return torch.stack(errors).sum(0)
+
+
+def _latent_distance(wanted: Tensor, latent: Tensor) -> list[Tensor]:
+    return [(latent - wanted).abs().mean((1, 2, 3))]
 
 
 class VGGGoal(Goal):
@@ -94,15 +98,16 @@ class VGGGoal(Goal):
             shape = working_size(match.picture.shape[2:], side) if match.as_gram else size
             wanted.append(match.summarise(network(resize(match.picture, shape).to(run.device), depth)))
 
-        def losses(picture: Tensor) -> list[Tensor]:
+        def losses(wanted: list[dict[int, Tensor]], picture: Tensor) -> list[Tensor]:
             features = network(resize(picture, size), depth)
             return [match.loss(features, target) for match, target in zip(self.matches, wanted, strict=True)]
 
-        return Term(losses, [match.strength for match in self.matches])
+        settings = tuple((match.as_gram, *match.weights.items()) for match in self.matches)
+        return Term(losses, wanted, settings, tuple(match.strength for match in self.matches))
 
     def terms(self, run: Run) -> list[Term]:
         terms = [self._feature_term(run)] if self.matches else []
         if self.latent_picture is not None:
             wanted = encode_for(run, self.vae, self.latent_picture)
-            terms.append(Term(lambda x: [(x - wanted).abs().mean((1, 2, 3))], [self.latent_strength], of_latent=True))
+            terms.append(Term(_latent_distance, wanted, "latent", (self.latent_strength,), of_latent=True))
         return terms

@@ -1,34 +1,38 @@
 """The guidance step: after CFG, push the prediction down the gradients of every attached goal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import comfy.samplers
 import torch
-from comfy.ldm.modules.attention import BasicTransformerBlock, attention_pytorch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
-from ..methods.guidance import Losses, ascent, pull_back
+from ..methods.guidance import ascent, pull_back
 from ..methods.pairing import BatchSize
-from .autograd import differentiating, on_copies, recomputing
+from .autograd import differentiating
 from .decoders import Decoder
+from .fast.conditions import Declined
+from .fast.graphs import Program
+from .fast.path import addresses
 from .memory import on_device
 from .run import Patch, Run, Span, Stage, run_of
 from .wrappers import attach
 
 UNET_BYTES_PER_PIXEL = 2000
-BLOCK_PATCHES = ("input_block_patch", "input_block_patch_after_skip", "output_block_patch")
 
 
 @dataclass(frozen=True)
 class Term:
     """Losses of the decoded picture or of the latent, with a strength for each."""
 
-    losses: Losses
-    strengths: Sequence[float]
+    losses: Callable[[Any, Tensor], Sequence[Tensor]]  # of `wanted` and a batch
+    wanted: Any  # every tensor that the losses read, but for the goal's network
+    settings: Hashable  # all else that they depend on
+    strengths: tuple[float, ...]
     of_latent: bool = False
 
 
@@ -82,56 +86,63 @@ class _ConstantControl:
             return self.control.get_control(*args)
 
 
-def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The host's flash and Sage attention have no backward pass."""
-    return attention_pytorch(*args, **kwargs)
-
-
-def predict_with_graph(run: Run, prompt: list[dict[str, Any]], x: Tensor, sigma: Tensor) -> Tensor:
+def _through_unet(run: Run, push: Tensor, prompt: list[dict[str, Any]], x: Tensor, sigma: Tensor) -> Tensor:
     constants = {entry["control"]: _ConstantControl(entry["control"]) for entry in prompt if entry.get("control")}
     prompt = [entry | {"control": constants.get(entry.get("control"))} for entry in prompt]
-    patches = dict(run.options["transformer_options"].get("patches", {}))
-    # The host adds ControlNet residuals to the skip tensors in place, so the next block gets a copy.
-    patches["input_block_patch_after_skip"] = [*patches.get("input_block_patch_after_skip", []), lambda h, _: h]
-    for name in BLOCK_PATCHES:
-        patches[name] = [on_copies(patch) for patch in patches.get(name, [])]
-    options = run.options_with(patches=patches, optimized_attention_override=_differentiable_attention)
-    with recomputing(run.unet.network, BasicTransformerBlock):
-        return comfy.samplers.calc_cond_batch(run.guider.inner_model, [prompt], x, sigma, options)[0]
+    with differentiating():
+        x = x.clone().requires_grad_()
+        (latent,) = comfy.samplers.calc_cond_batch(run.guider.inner_model, [prompt], x, sigma, run.options)
+        return pull_back(push, latent, x)
 
 
-def _push(terms: list[Term], latent: Tensor, picture: Tensor | None) -> Tensor:
-    push = torch.zeros_like(latent)
-    for term in terms:
-        if term.of_latent:
-            push += ascent(term.losses, term.strengths, latent)
-    on_picture = [ascent(t.losses, t.strengths, picture) for t in terms if picture is not None and not t.of_latent]
+def _push(terms: list[Term], wanted: list[Any], latent: Tensor, picture: Tensor | None) -> Tensor:
+    push, on_picture = torch.zeros_like(latent), []
+    for term, targets in zip(terms, wanted, strict=True):
+        if picture is None or term.of_latent:
+            push += ascent(partial(term.losses, targets), term.strengths, latent)
+        else:
+            on_picture.append(ascent(partial(term.losses, targets), term.strengths, picture))
     if picture is not None and on_picture:
         push += pull_back(torch.stack(on_picture).sum(0), picture, latent)
     return push
 
 
+def _pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, latent: Tensor) -> dict[bool, Tensor]:
+    """A push for each group of terms, from one decode."""
+    with differentiating():
+        latent = latent.clone().requires_grad_()
+        picture = None if all(term.of_latent for terms in groups.values() for term in terms) else decoder(latent)
+        return {deep: _push(terms, wanted[deep], latent, picture) for deep, terms in groups.items()}
+
+
+def _program(stages: tuple[_GuidanceStage, ...]) -> Program:
+    decoder, groups = stages[0].patch.decoder, {}  # type: Decoder, dict[bool, list[Term]]
+    for stage in stages:
+        groups.setdefault(stage.patch.through_unet, []).extend(stage.terms)
+    networks = [on_device(stage.patch.goal.network) for stage in stages] + decoder.own_networks()
+    settings = tuple((deep, t.settings, t.strengths) for deep, terms in groups.items() for t in terms)
+    key = settings, addresses([weight for network in networks for weight in network.parameters()])
+    return Program(key, partial(_pushes, decoder, groups), {d: [t.wanted for t in ts] for d, ts in groups.items()})
+
+
 def _guide(args: dict[str, Any]) -> Tensor:
     run = run_of(args["model_options"]["transformer_options"])
-    stages = [stage for stage in run.stages if isinstance(stage, _GuidanceStage) and stage.active()] if run else []
+    stages = tuple(s for s in run.stages if isinstance(s, _GuidanceStage) and s.active()) if run else ()
     if run is None or not stages:
         return args["denoised"]
-    direct, deep = ([t for s in stages if s.patch.through_unet == kind for t in s.terms] for kind in (False, True))
-    decoder = stages[0].patch.decoder
-    decoder.prepare()
-    for stage in stages:
-        on_device(stage.patch.goal.network)
-    with differentiating():
-        x = args["input"].clone().requires_grad_()
-        # The positive prompt's prediction: CFG's is exaggerated, and the negative one has no style.
-        latent = predict_with_graph(run, args["cond"], x, args["sigma"]) if deep else args["cond_denoised"].clone()
-        latent.requires_grad_()
-        picture = decoder(latent) if any(not term.of_latent for term in direct + deep) else None
-        push = _push(direct, latent, picture)
-        if deep:
-            push += pull_back(_push(deep, latent, picture), latent, x)
+    # The positive prompt's prediction: CFG's is exaggerated, and the negative one has no style.
+    latent, program = args["cond_denoised"], run.fast.once(stages, partial(_program, stages))
+
+    def replayed() -> Any:
+        if not stages[0].patch.decoder.own_networks():
+            raise Declined("guidance decodes with the VAE, for want of TAESD")
+        return run.fast.replay(program, latent)
+
+    pushes = run.fast.attempt(replayed) or program.function(program.constants, latent)
+    if True in pushes:
+        pushes[True] = _through_unet(run, pushes[True], args["cond"], args["input"], args["sigma"])
     # The push is added to the predicted noise.
-    return args["denoised"] - run.sigma * push
+    return args["denoised"] - run.sigma * sum(pushes.values())
 
 
 def with_guidance(model: ModelPatcher, patch: GuidancePatch) -> ModelPatcher:

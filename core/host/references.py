@@ -42,7 +42,7 @@ def feature_bytes(run: Run, layers: Iterable[Layer]) -> int:
     """The size of one tensor of tokens from each layer, for one row. Tokens get fewer as they get wider."""
     base, area = run.unet.network.model_channels, run.noise[0, 0].numel()
     values = sum(area * base**2 // run.unet.layers[layer].norm1.normalized_shape[0] for layer in layers)
-    return values * (run.model.model.manual_cast_dtype or run.model.model_dtype()).itemsize
+    return values * run.dtype.itemsize
 
 
 def noised(clean: Tensor, sigma: float, generator: torch.Generator) -> Tensor:

@@ -1,5 +1,6 @@
 """Which image and which prompt each row of a UNet call belongs to."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from ..methods.pairing import repeated
 from ..methods.pictures import resize_mask
 
 POSITIVE, NEGATIVE = 0, 1
+LEVELS = 4
 Window = tuple[int, int, int, int]  # height, width, top, left, in latent pixels
 
 
@@ -64,17 +66,10 @@ class Rows:
     def mask(self, mask: Tensor, size: Sequence[int]) -> Tensor:
         return resize_mask(self.cut(resize_mask(mask, self.latent_size)), size)
 
-    def token_grid(self, tokens: int) -> tuple[int, int]:
-        """The height and width of an attention layer's tokens."""
-        height, width = self.size
-        while height * width > tokens:
-            height, width = (height + 1) // 2, (width + 1) // 2
-        if height * width != tokens:
-            raise ValueError(
-                "Another patch (such as Deep Shrink, HyperTile or token merging) has changed the attention "
-                "grid, so the mask cannot be laid over it. Remove that patch or the mask."
-            )
-        return height, width
+    def token_masks(self, mask: Tensor) -> dict[int, Tensor]:
+        """The mask as (rows, tokens, 1) for each of the UNet's levels, by its number of tokens."""
+        grids = [[math.ceil(side / 2**level) for side in self.size] for level in range(LEVELS)]
+        return {math.prod(grid): self.mask(mask, grid).flatten(2).mT for grid in grids}
 
 
 def _clipped(area: Sequence[int], size: Sequence[int]) -> Window:

@@ -4,7 +4,6 @@ A Patch is immutable and shared between cached models. Whatever changes or takes
 lives in the Stage that it starts for a run, and goes with the run.
 """
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ from torch import Tensor
 
 from ..methods.pairing import BatchSize
 from .edits import Edits, Options
+from .fast.path import FastPath
+from .log import KEY, logger
 from .rows import Rows
 from .unet import UNet
 
-KEY = "instantstyle_plus"
 EDITOR = "instantstyle_plus_editor"  # a transformer option that replaces the stages' edits for a call
-logger = logging.getLogger("InstantStyle-Plus")
 
 
 class Stage:
@@ -89,6 +88,7 @@ class Run:
         self.sigma = self.sigmas[0]
         self.options: Options = {}  # the model options of the evaluation under way
         self.stages: list[Stage] = []
+        self.fast = FastPath(guider, noise.shape, lambda: self.memory)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Run":
         return self  # other packs copy the options that hold it
@@ -96,6 +96,15 @@ class Run:
     def generator(self) -> torch.Generator:
         """A noise source for the stage being started, apart from the sampler's and other stages'."""
         return torch.Generator().manual_seed((self.seed + 0x9E3779B1 * (len(self.stages) + 1)) % 2**63)
+
+    @property
+    def memory(self) -> int:
+        return sum(stage.memory for stage in self.stages)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the UNet computes in."""
+        return self.model.model.manual_cast_dtype or self.model.model_dtype()
 
     @property
     def size(self) -> tuple[int, int]:

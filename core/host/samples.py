@@ -5,7 +5,7 @@ from pathlib import Path
 
 import folder_paths
 
-from .run import logger
+from .log import logger
 
 SAMPLES = Path(__file__).parents[2] / "workflows/samples"
 

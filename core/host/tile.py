@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import comfy.cldm.cldm
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from ..methods.pairing import BatchSize, batch_sizes, paired_count
 from ..methods.pictures import resize
-from .edits import Options, edited_forward
+from .edits import Options, frozen
+from .fast import networks
 from .limits import check_enough_latents
 from .rows import Rows
-from .run import Span, run_of, warn_idle
+from .run import Run, Span, run_of, warn_idle
 
 TILE_TYPE = 6  # of union models
 
@@ -28,6 +30,35 @@ class Hint:
     has_areas: bool = False
 
 
+def _hint_results(network: Any, hint: Tensor) -> dict[str, Tensor]:
+    """What the network's methods make of the hint and its type, which is the same at every step."""
+    if network.control_add_embedding is None:
+        return {"input_hint_block.forward": network.input_hint_block(hint, None, None)}
+    return {
+        "union_controlnet_merge": network.union_controlnet_merge(hint[None], [TILE_TYPE], None, None),
+        "control_add_embedding.forward": network.control_add_embedding([TILE_TYPE], hint.dtype, hint.device),
+    }
+
+
+class _StandIn:
+    """Takes the network's place in our own copy of the host's ControlNet."""
+
+    def __init__(self, network: Any, run: Run | None, constants: dict[str, Tensor]) -> None:
+        self.network, self.run, self.constants = network, run, constants
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.network, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        if not self.constants:
+            self.constants.update(_hint_results(self.network, inputs["hint"]))
+        fast = self.run and self.run.fast
+        if fast and (out := fast.attempt(partial(networks.controlnet, fast, self.network, self.constants, **inputs))):
+            return out
+        with frozen(self.network, self.constants):
+            return self.network(**inputs)
+
+
 class _Fitted:
     """The host's ControlNet, with the hint cut for one layout of rows."""
 
@@ -38,12 +69,7 @@ class _Fitted:
         self.net.set_extra_arg("control_type", [TILE_TYPE])
         self.mask, self.rows = hint.mask, rows
         self.masks: dict[tuple[int, ...], Tensor] = {}
-        self.encoded: Tensor | None = None
-
-    def _encode_once(self, encode: Callable[..., Tensor], *args: Any) -> Tensor:
-        if self.encoded is None:
-            self.encoded = encode(*args)
-        return self.encoded
+        self.constants: dict[str, Tensor] = {}
 
     def _masked(self, residual: Tensor) -> Tensor:
         if self.mask is None:
@@ -52,9 +78,13 @@ class _Fitted:
             self.masks[size] = self.rows.mask(self.mask, size).to(residual)
         return residual * self.masks[size]
 
-    def residuals(self, *args: Any) -> dict[str, list[Tensor]] | None:
-        with edited_forward(self.net.control_model.input_hint_block, self._encode_once):
+    def residuals(self, run: Run | None, *args: Any) -> dict[str, list[Tensor]] | None:
+        network = self.net.control_model
+        self.net.control_model = _StandIn(network, run, self.constants)
+        try:
             control = self.net.get_control(*args)
+        finally:
+            self.net.control_model = network
         return control and {part: [self._masked(r) for r in found] for part, found in control.items()}
 
 
@@ -103,7 +133,7 @@ class TileControl(comfy.controlnet.ControlBase):
             self._fitted[rows] = _Fitted(self.net, self.hint, rows)
             model, percent_to_sigma = self._sampled
             self._fitted[rows].net.pre_run(model(), percent_to_sigma)
-        control = self._fitted[rows].residuals(x, t, cond, chunks, options)
+        control = self._fitted[rows].residuals(run, x, t, cond, chunks, options)
         return self.control_merge(control, previous, None) if control and previous else control or previous
 
     def get_models(self) -> list[Any]:

@@ -32,19 +32,23 @@ def outputs(*numbers: int) -> list[Block]:
     return [("output", number) for number in numbers]
 
 
+def check_model(model: ModelPatcher) -> None:
+    network = model.model.diffusion_model
+    flow = isinstance(model.get_model_object("model_sampling"), comfy.model_sampling.CONST)
+    if flow or not isinstance(network, UNetModel) or len(network.input_blocks) not in FAMILIES:
+        raise ValueError(
+            f"InstantStyle-Plus needs an SDXL or SD1.5 UNet, but this model is "
+            f"{type(model.model).__name__}{' with flow sampling' if flow else ''}. "
+            "Load an SDXL or SD1.5 checkpoint."
+        )
+
+
 class UNet:
     """The structure of a MODEL, which must be SDXL or SD1.5."""
 
     def __init__(self, model: ModelPatcher) -> None:
-        network = model.model.diffusion_model
-        flow = isinstance(model.get_model_object("model_sampling"), comfy.model_sampling.CONST)
-        if flow or not isinstance(network, UNetModel) or len(network.input_blocks) not in FAMILIES:
-            raise ValueError(
-                f"InstantStyle-Plus needs an SDXL or SD1.5 UNet, but this model is "
-                f"{type(model.model).__name__}{' with flow sampling' if flow else ''}. "
-                "Load an SDXL or SD1.5 checkpoint."
-            )
-        self.network = network
+        check_model(model)
+        self.network = network = model.model.diffusion_model
         self.family = FAMILIES[len(network.input_blocks)]
         # In IP-Adapter's order: the middle comes last.
         self.blocks: dict[Block, Any] = {

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +13,13 @@ from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import Tensor
 
 from ..methods.pairing import BatchSize, paired_count
+from .autograd import differentiable
 from .edits import Options, bound
+from .fast import networks
 from .limits import NOISY_DEVIATION, check_enough_latents, check_size, deviation
-from .run import EDITOR, KEY, Patch, Run, StopUNet, logger, run_of
-from .unet import UNet
+from .log import KEY, logger
+from .run import EDITOR, Patch, Run, StopUNet, run_of
+from .unet import check_model
 
 
 def patches_of(model: ModelPatcher) -> tuple[Patch, ...]:
@@ -27,7 +32,7 @@ def batches_of(model: ModelPatcher) -> list[BatchSize]:
 
 def attach(model: ModelPatcher, *patches: Patch) -> ModelPatcher:
     """A clone of `model` with more patches."""
-    UNet(model)
+    check_model(model)
     model = model.clone()
     # When a loaded clone dies the host falls back to its parent. After a failed job a whole chain of
     # clones dies at once, and the host would lose the model for good; the loader's own outlives them.
@@ -89,6 +94,7 @@ def _sample(
         options[KEY] = run
         samples = executor(noise, latent, sampler, sigmas, mask, callback, disable_pbar, seed, **kwargs)
     finally:
+        run.fast.close()
         # Left to the garbage collector, cycles and tracebacks would hold device memory and the model.
         for finished in (*run.stages, run):
             vars(finished).clear()
@@ -105,10 +111,10 @@ def _load_models(executor: Any, model: ModelPatcher, shape: Sequence[int], conds
     """The host leaves room in proportion to the batch, so ask for more images' worth."""
     images, *image = shape
     if run := run_of(kwargs["model_options"]["transformer_options"]):
-        images += math.ceil(sum(s.memory for s in run.stages) / model.model.memory_required([1, *image]))
-        networks = [network for stage in run.stages for network in stage.networks]
+        images += math.ceil(run.memory / model.model.memory_required([1, *image]))
+        ours = [network for stage in run.stages for network in stage.networks]
         for entry in next(iter(conds.values()))[:1]:
-            entry["additional_models"] = [*entry.get("additional_models", []), *networks]
+            entry["additional_models"] = [*entry.get("additional_models", []), *ours]
     return executor(model, [images, *image], conds, **kwargs)
 
 
@@ -132,9 +138,15 @@ def _call_unet(
             "This sampler calls the UNet without ComfyUI's guider, so InstantStyle-Plus cannot act. "
             "Use KSampler, SamplerCustom or the Guided KSampler."
         )
-    editor = options.get(EDITOR, run.edits)
+    edits, network = options.get(EDITOR, run.edits)(run.rows(x, options)), run.unet.network
+    replayed = run.fast.attempt(
+        partial(networks.unet, run.fast, network, edits, x, t, context, y, control, options, **kwargs)
+    )
+    if replayed is not None:
+        return replayed
     try:
-        with bound(editor(run.rows(x, options)), options) as edited:
-            return executor(x, t, context, y, control, edited, **kwargs)
+        with differentiable(network, options) if x.requires_grad else nullcontext(options) as options:
+            with bound(edits, options) as edited:
+                return executor(x, t, context, y, control, edited, **kwargs)
     except StopUNet:
         return torch.zeros_like(x[:, : run.noise.shape[1]])

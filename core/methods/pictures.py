@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +14,13 @@ MIN_SIDE = 64
 MAX_CROPS = 4
 
 
-@lru_cache(maxsize=16)
-def _resampling_matrix(length: int, new_length: int) -> Tensor:
-    return F.interpolate(torch.eye(length)[None, None], (new_length, length), mode="bicubic", antialias=True)[0, 0]
+def _resampling_matrix(length: int, new_length: int, device: torch.device) -> Tensor:
+    """Antialiased bicubic weights, (new_length, length)."""
+    step = length / new_length
+    old, new = (torch.arange(n, device=device) + 0.5 for n in (length, new_length))
+    d = (old - step * new[:, None]).abs() / max(step, 1)
+    weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (((2.5 - 0.5 * d) * d - 4) * d + 2) * (d < 2))
+    return weights / weights.sum(1, keepdim=True)
 
 
 def resize(picture: Tensor, size: Sequence[int]) -> Tensor:
@@ -25,7 +28,7 @@ def resize(picture: Tensor, size: Sequence[int]) -> Tensor:
         return picture
     if picture.requires_grad:
         # The same filter as matrix products: interpolate's backward pass does not repeat exactly on CUDA.
-        rows, columns = (_resampling_matrix(a, b).clone() for a, b in zip(picture.shape[-2:], size, strict=True))
+        rows, columns = (_resampling_matrix(picture.shape[i], size[i], picture.device) for i in (-2, -1))
         return (rows.to(picture) @ picture @ columns.to(picture).T).clamp(0, 1)
     return F.interpolate(picture, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
 

@@ -89,6 +89,8 @@ def invert(
         return (x - denoise(x, sigma)) / sigma
 
     def draw() -> Tensor:
+        if settings.sampler == "euler" and not settings.regularise:  # nothing reads it
+            return torch.zeros_like(x0)
         # One draw serves the batch, so that a photo inverts as it would alone.
         return torch.randn(x0.shape[1:], generator=generator).to(x0).expand_as(x0)
 

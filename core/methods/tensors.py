@@ -41,5 +41,6 @@ def standardise_tokens(x: Tensor) -> Tensor:
 @contextmanager
 def recording_gradients() -> Iterator[None]:
     """Autograd, also inside the inference mode that nodes run under. Clone the input within."""
-    with torch.inference_mode(False), torch.enable_grad():
+    # On this thread, a backward pass can itself record a CUDA graph.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         yield

@@ -1,0 +1,70 @@
+"""When a replay is sure to do what the host would have done. Python does not run on replay."""
+
+import os
+from typing import Any
+
+import comfy.model_management as mm
+import torch
+from comfy.cli_args import args
+from comfy.ldm.modules import attention
+from comfy.patcher_extension import WrappersMP
+from torch import nn
+
+EAGER_SWITCH = "INSTANTSTYLE_PLUS_EAGER"
+EXACT_ATTENTION = ("attention_pytorch", "attention_xformers", "attention_flash")
+HOST_PACKAGES = ("comfy.", "torch.")
+# Transformer options that the UNet only passes on to patches.
+FOR_PATCHES = ("cond_or_uncond", "uuids", "sigmas", "sample_sigmas", "callbacks", "wrappers", "prefetch_dynamic_vbars")
+AROUND_EACH_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+
+
+class Declined(Exception):
+    """The fast path cannot be used. The message completes "because ..."."""
+
+
+def check_switch() -> None:
+    if os.environ.get(EAGER_SWITCH) or getattr(args, "disable_cuda_graphs", False):
+        raise Declined("it is switched off")
+
+
+def check_device(device: torch.device) -> None:
+    check_switch()
+    if device.type != "cuda" or not mm.is_nvidia():
+        raise Declined("it needs an NVIDIA GPU")
+
+
+def check_sampling(guider: Any, ours: str) -> None:
+    """`ours` is the key of this pack's wrappers."""
+    options, prompts = guider.model_options, [entry for prompt in guider.conds.values() for entry in prompt]
+    wrappers = options["transformer_options"].get("wrappers", {})
+    foreign = [
+        key for kind in AROUND_EACH_CALL for key, found in wrappers.get(kind, {}).items() if found and key != ours
+    ]
+    if foreign or "model_function_wrapper" in options:
+        raise Declined("another node wraps the UNet")
+    if guider.model_patcher.hook_patches or any(entry.get("hooks") for entry in prompts):
+        raise Declined("hooks may change the weights between steps")
+    if "multigpu_clones" in options:
+        raise Declined("the model runs on several GPUs")
+    if attention.optimized_attention not in [getattr(attention, name) for name in EXACT_ATTENTION]:
+        raise Declined("ComfyUI is set to Sage, split or quad attention")
+
+
+def check_call(options: dict[str, Any], ours: str) -> None:
+    for name, value in options.items():
+        empty = isinstance(value, dict) and not any(value.values())
+        if name not in (*FOR_PATCHES, ours) and not empty:
+            raise Declined("another node patches the UNet")
+
+
+def check_module(module: nn.Module) -> None:
+    kind, own = type(module), vars(module)
+    methods = [name for name in ("forward", "_forward", "_conv_forward") if hasattr(kind, name)]
+    # Packs also replace methods on the host's classes. A method's globals tell where it was written.
+    homes = [getattr(getattr(kind, name), "__globals__", {}).get("__name__", "") for name in methods]
+    if not all(home.startswith(HOST_PACKAGES) for home in (kind.__module__, *homes)):
+        raise Declined("another pack supplies or has changed the model's layers")
+    # Undoing an object patch leaves the module's own method behind as an attribute.
+    replaced = any(getattr(own[name], "__func__", None) is not getattr(kind, name) for name in methods if name in own)
+    if replaced or module._forward_hooks or module._forward_pre_hooks or own.get("padding_mode", "zeros") != "zeros":
+        raise Declined("another node has changed the model's layers")

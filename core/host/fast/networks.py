@@ -1,0 +1,114 @@
+"""The UNet, its gradient and a ControlNet as programs of the fast path."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...methods.tensors import recording_gradients
+from ..autograd import sparing_skips
+from ..edits import Edits, Options, Recordable, bound, frozen
+from ..log import KEY
+from .conditions import Declined, check_call, check_sampling
+from .graphs import Program
+from .layers import fused, text_projections
+from .path import FastPath
+from .weights import Weights
+
+
+def _program(
+    fast: FastPath,
+    network: nn.Module,
+    call: Hashable,
+    context: Tensor,
+    function: Callable[..., Any],
+    constants: Callable[[], Any],
+    differentiable: bool = False,
+) -> Program:
+    """`function` on fused layers, with the prompt's keys and values made once. `call` names its constants."""
+    fast.once("sampling", partial(check_sampling, fast.guider, KEY))
+    weights, addresses = fast.weights(network, context)
+    key = network, call, function, context.shape
+    if key not in fast.known or not torch.equal(fast.known[key][0], context):
+        text = {
+            name: F.linear(context, *weights[layer])
+            for name, layer in fast.once(network, partial(text_projections, network)).items()
+        }
+        on_fused = partial(_on_fused_layers, function, network, weights, differentiable)
+        fast.known[key] = context.clone(), Program((function, addresses), on_fused, (text, constants()))
+    return fast.known[key][1]
+
+
+def _on_fused_layers(
+    function: Callable[..., Any],
+    network: nn.Module,
+    weights: Weights,
+    differentiable: bool,
+    constants: Any,
+    *inputs: Any,
+) -> Any:
+    text, own = constants
+    with fused(network, weights, differentiable), frozen(network, {f"{name}.forward": kv for name, kv in text.items()}):
+        return function(network, own, *inputs)
+
+
+def _unet(network: Any, edits: Any, x: Tensor, t: Tensor, y: Any, control: Any, options: Any = None) -> Tensor:
+    rebuilt = [{site: Recordable(*parts) for site, parts in stage.items()} for stage in edits]
+    control = control and {part: list(residuals) for part, residuals in control.items()}  # the UNet empties them
+    with bound(rebuilt, options or {}) as options:
+        return network._forward(x, t, x.new_empty(0), y, control, options).contiguous()
+
+
+def _unet_gradient(network: Any, edits: Any, push: Tensor, x: Tensor, *inputs: Any) -> Tensor:
+    with recording_gradients():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(_unet(network, edits, x, *inputs, sparing_skips({})), x, push)[0]
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.gradient = gradient
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *pushes: Tensor) -> Any:
+        return ctx.gradient(*pushes).clone(), None, None
+
+
+def unet(
+    fast: FastPath, network: nn.Module, edits: list[Edits], x: Tensor, t: Tensor, context: Tensor, y: Any,
+    control: Any, options: Options, **kwargs: Any,
+) -> Tensor:  # fmt: skip
+    if not all(isinstance(edit, Recordable) for stage in edits for edit in stage.values()):
+        raise Declined("Ctrl-X, StyleAligned and the reference modes change the UNet at every step")
+    check_call(options | kwargs, KEY)
+
+    def constants() -> Any:
+        return [{site: tuple(edit) for site, edit in stage.items()} for stage in edits if stage]
+
+    # Stages keep their recordable edits for the run, so an id is not used twice.
+    call = tuple(options["uuids"]), *(id(stage) for stage in edits if stage)
+    inputs = x.detach(), t, y, control
+    with torch.inference_mode():
+        value = fast.replay(_program(fast, network, call, context, _unet, constants), *inputs)
+        if not x.requires_grad:
+            return value
+        program = _program(fast, network, call, context, _unet_gradient, constants, differentiable=True)
+    return _WithGradient.apply(x, value.clone(), lambda push: fast.replay(program, push, *inputs))
+
+
+def _controlnet(network: Any, constants: Any, inputs: dict[str, Any]) -> Any:
+    with frozen(network, constants):
+        nothing = inputs["x"].new_empty(0)
+        return network(**inputs, hint=nothing, context=nothing)
+
+
+def controlnet(
+    fast: FastPath, network: nn.Module, constants: dict[str, Tensor], hint: Tensor, context: Tensor, **inputs: Any
+) -> dict[str, list[Tensor]]:
+    """`constants` are the results of the methods that read the hint."""
+    return fast.replay(_program(fast, network, id(constants), context, _controlnet, lambda: constants), inputs)

@@ -1,0 +1,102 @@
+"""One run's use of the fast path. Each method returns None where the caller must run eagerly."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import comfy.model_management as mm
+import torch
+from torch import Tensor, nn
+
+from ..log import logger
+from .conditions import Declined, check_device
+from .graphs import Program
+from .shelf import shelf_of
+from .weights import Weights, copied_values, held, layers_of
+
+VALUES_PER_LATENT_PIXEL = 16_000  # the peak of one row's activations
+
+
+@cache
+def _log_once(reason: str) -> None:
+    logger.info("InstantStyle-Plus runs without its fast path here, because %s.", reason)
+
+
+class FastPath:
+    def __init__(self, guider: Any, shape: Sequence[int], extra_bytes: Callable[[], int]) -> None:
+        self.guider, self.shape, self.extra_bytes = guider, shape, extra_bytes
+        self.device: torch.device = guider.model_patcher.load_device
+        self.known: dict[Hashable, Any] = {}
+        self.holds = ExitStack()
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gives, or its refusal, for the rest of the run."""
+        if key not in self.known:
+            try:
+                self.known[key] = make()
+            except Declined as declined:
+                self.known[key] = Declined(*declined.args)
+        if isinstance(self.known[key], Declined):
+            raise Declined(*self.known[key].args)
+        return self.known[key]
+
+    def _check_room(self) -> None:
+        """Held weights and a graph's memory are out of the host's reach, so everything must fit at once."""
+        model = self.guider.model_patcher
+        models, size = {model, *self.guider.loaded_models}, model.model_dtype().itemsize
+        needed = sum(m.model_size() - m.loaded_size() for m in models) + self.extra_bytes()
+        needed += size * sum(copied_values(m.model) for m in models)
+        needed += size * VALUES_PER_LATENT_PIXEL * 2 * self.shape[0] * math.prod(self.shape[2:])
+        others = [m for m in mm.loaded_models() if m is not None and m.load_device == self.device and m not in models]
+        evictable = sum(m.loaded_size() for m in others if getattr(m, "is_dynamic", bool)())
+        if needed + mm.extra_reserved_memory() > mm.get_free_memory(self.device) + evictable:
+            raise Declined("the GPU has no room for all the weights at once")
+
+    def weights(self, network: nn.Module, like: Tensor) -> tuple[Weights, Hashable]:
+        """The network's weights, held until the run ends, and a key that stands for their addresses."""
+
+        def hold() -> tuple[Weights, Hashable]:
+            copies = shelf_of(self.device).model.copies.setdefault(network, {})
+            with ExitStack() as holds:
+                weights = held(layers_of(network), like, copies, holds)
+                self.holds.enter_context(holds.pop_all())
+            return weights, addresses([tensor for pair in weights.values() for tensor in pair if tensor is not None])
+
+        return self.once((network, like.dtype), hold)
+
+    def replay(self, program: Program, *inputs: Any) -> Any:
+        mm.throw_exception_if_processing_interrupted()
+        with torch.inference_mode():
+            return shelf_of(self.device).model.run(program, inputs)
+
+    def attempt(self, work: Callable[[], Any]) -> Any:
+        try:
+            self.once("device", partial(check_device, self.device))
+            self.once("usable", self._check_room)
+            return work()
+        except Declined as declined:
+            _log_once(str(declined))
+        except RuntimeError as error:  # out of memory, or a kernel that this card or driver lacks
+            reason = f"it failed ({str(error).splitlines()[0]})"
+            _log_once(reason)
+            logger.debug("The fast path failed.", exc_info=True)
+            self._release()
+            shelf_of(self.device).model.clear()
+            self.known["usable"] = Declined(reason)
+        return None
+
+    def _release(self) -> None:
+        self.holds.close()
+        self.known.clear()
+
+    def close(self) -> None:
+        used = self.known.get("usable", False) is None
+        self._release()
+        if used:
+            shelf_of(self.device).keep_if_room()
+
+
+def addresses(tensors: list[Tensor]) -> Hashable:
+    return frozenset((index, tensor.data_ptr(), tensor.dtype) for index, tensor in enumerate(tensors))
