@@ -7,16 +7,16 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
+from ..core.host.limits import check_pictures
+
 CATEGORY = "InstantStyle-Plus"
-MAX_PIXELS = 512_000_000  # in one IMAGE batch
 
 
 def _picture(name: str, image: Tensor) -> Tensor:
     """IMAGE as core/ takes it: (images, 3, height, width) in [0, 1]."""
     if image.ndim != 4 or image.numel() == 0 or image.shape[3] > 4:
         raise ValueError(f"{name} has shape {tuple(image.shape)}. Connect at least one picture.")
-    if image.shape[:3].numel() > MAX_PIXELS:
-        raise ValueError(f"{name} has over {MAX_PIXELS // 10**6} megapixels. Scale it down or split the batch.")
+    check_pictures(name, len(image), image.shape[1:3])
     image = image[..., :3] if image.shape[3] >= 3 else image[..., :1].expand(-1, -1, -1, 3)
     return _unit_range(name, image.movedim(-1, 1))
 

@@ -6,6 +6,7 @@ import torch
 from comfy_api.latest import io
 from torch import Tensor
 
+from ..core.host.limits import check_pictures
 from ..core.methods.colour import match_colours, with_colours_of, with_detail
 from ..core.methods.pairing import batch_sizes, paired_count, repeated
 from ..core.methods.pictures import MIN_SIDE, SIZE_STEP, resize, resize_mask, working_size
@@ -45,7 +46,9 @@ class PrepareImage(Node):
 
     @staticmethod
     def run(image: Tensor, size: int) -> Any:
-        return resize(image, working_size(image.shape[2:], size))
+        working = working_size(image.shape[2:], size)
+        check_pictures(f"At size {size}, image", len(image), working)
+        return resize(image, working)
 
 
 class FinishImage(Node):
@@ -89,6 +92,7 @@ class FinishImage(Node):
         if keep_colours and palette is not None:
             raise ValueError("keep_colours would undo the palette. Switch it off, or disconnect the palette.")
         shape, working = photo.shape[2:], image.shape[2:]
+        check_pictures("At the photo's size, image", count, shape)
         if vae is not None and detail:
             small = resize(photo, working)
             through_vae = vae.decode(vae.encode(small.movedim(1, -1))).movedim(-1, 1).to(small)

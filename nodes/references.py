@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.host.ctrl_x import CtrlXPatch, Source
 from ..core.host.decoders import check_vae
 from ..core.host.inversion import inversion_of
+from ..core.host.limits import check_count
 from ..core.host.reference_modes import MODES, ReferencePatch
 from ..core.host.run import Span
 from ..core.host.style_aligned import StyleAlignedPatch
@@ -167,6 +168,7 @@ class PromptBatch(Node):
         lines = [line.strip() for line in prompts.splitlines() if line.strip()]
         if not lines:
             raise ValueError("There is no prompt. Write one line for each image.")
+        check_count("prompts", len(lines))
         texts = [f"{line}, {suffix.strip()}" if suffix.strip() else line for line in lines]
         contexts, extras = zip(*(clip.encode_from_tokens_scheduled(clip.tokenize(t))[0] for t in texts), strict=True)
         # Repeating a context leaves attention over it unchanged.

@@ -78,6 +78,8 @@ def model_folder(tmp_path, monkeypatch):
 def server():
     from instantstyle_plus.benchmarks.rig import METERS
 
-    with private_host(miniature_folders(), [ROOT, ROOT / "miniature", METERS], editor=True) as host:
+    with private_host(
+        miniature_folders(), [ROOT, ROOT / "miniature", METERS, ROOT / "tests/probe"], editor=True
+    ) as host:
         copy_from_hub_cache(MODELS["vgg16.safetensors"], host.base / "models")
         yield host

@@ -92,6 +92,13 @@ def test_photos_as_people_save_them_are_read_upright_and_whole(tmp_path, name):
     assert error(as_tensor(picture), as_tensor(CAT.convert("L") if "grey" in name else CAT)) < 0.06
 
 
+def test_a_colour_profile_is_applied(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
+    Image.new("RGB", (8, 8), (200, 30, 60)).save(tmp_path / "a.png", icc_profile=swapped)
+    assert read_picture(tmp_path / "a.png").getpixel((0, 0)) == pytest.approx((30, 200, 60), abs=2)
+
+
 def test_a_huge_photo_fits_the_servers_upload_limit(tmp_path):
     noisy = np.random.default_rng(0).integers(100, 140, (5000, 5000, 3), np.uint8)
     Image.fromarray(noisy).save(tmp_path / "huge.bmp")

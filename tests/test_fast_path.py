@@ -8,7 +8,8 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from graphs import saved_latent
+from safetensors.torch import save_file
 from support import error, inputs_of, noise
 
 from instantstyle_plus.benchmarks.rig import METERS, Rig, rig
@@ -151,8 +152,7 @@ class Trial:
         return graph | {"save": {"class_type": "SaveLatent", "inputs": saving}}
 
     def latent(self, edit=None):
-        (file,) = self.server.wait(self.server.queue(self.graph(edit)))["outputs"]["save"]["latents"]
-        return load_file(self.server.base / "output" / file["filename"])["latent_tensor"]
+        return saved_latent(self.server, self.server.wait(self.server.queue(self.graph(edit)))["outputs"]["save"])
 
     def start_afresh(self):
         self.server.request("POST", "/free", json={"free_memory": True, "unload_models": True})

@@ -13,9 +13,7 @@ import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_custom_sampler import Guider_DualCFG
-from comfy_extras.nodes_freelunch import FreeU_V2
 from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
-from comfy_extras.nodes_pag import PerturbedAttentionGuidance
 from support import error, isp, noise, picture, prompt, sample, schedule, split_rows
 
 from instantstyle_plus.core.host import adapter
@@ -34,10 +32,6 @@ def everything(mini, model=None):
 
 def half(side=64):
     return (torch.arange(side) >= side // 2).float().expand(1, side, side)
-
-
-def run_stock(node, **inputs):
-    return getattr(node(), node.FUNCTION)(**inputs)[0]
 
 
 def test_joined_split_and_long_prompts_agree(mini, monkeypatch):
@@ -189,16 +183,6 @@ def test_a_union_model_is_set_to_tile(mini):
         isp.TileControlNet(**prompts, control_net=net, image=photo)
 
 
-@pytest.mark.parametrize(
-    ("stored", "computed", "tolerance"),
-    [(torch.float16, None, 0.02), (torch.bfloat16, None, 0.15), (torch.float8_e4m3fn, torch.float32, 0.5)],
-)
-def test_other_precisions(mini, stored, computed, tolerance):
-    step = {"start": noise(1, 4, 8, 8), "sigmas": schedule(mini.model, 4)[[3, -1]], "cfg": 1.5}
-    model = loaders.load_model(stored, computed)
-    assert error(sample(everything(mini, model), **step), sample(everything(mini), **step)) < tolerance
-
-
 def test_nothing_is_float64_inside_a_step(mini):
     """Apple's GPUs have no float64."""
     found = []
@@ -217,56 +201,11 @@ def test_nothing_is_float64_inside_a_step(mini):
     assert found == []
 
 
-@pytest.mark.parametrize("scheduler", comfy.samplers.SCHEDULER_NAMES)
-def test_every_scheduler_inverts_and_resumes(mini, scheduler):
-    photo, blank = picture("cat"), prompt("")
-    latent = mini.inverted(photo, steps=12, scheduler=scheduler, iterations=1)
-    back = isp.GuidedKSampler(model=mini.model, positive=blank, negative=blank, latent=latent, cfg=1)
-    assert error(back["samples"], mini.latent(photo)["samples"]) < 0.35
-
-
 def lora(model):
     model, key = model.clone(), "diffusion_model.output_blocks.1.1.transformer_blocks.0.attn2.to_q"
     tensors = {"a.lora_up.weight": noise(64, 4) * 0.3, "a.lora_down.weight": noise(4, 64, seed=2) * 0.3}
     assert model.add_patches(comfy.lora.load_lora(tensors, {"a": f"{key}.weight"}))
     return model
-
-
-def slot_owner(model):
-    """As IPAdapter_plus does, it adds itself to whatever holds a slot, which must be of its own class."""
-
-    class Slot:
-        def __init__(self):
-            self.gains = []
-
-        def __call__(self, q, k, v, extra):
-            return comfy.ldm.modules.attention.optimized_attention(q, k, v, extra["n_heads"]) + sum(self.gains) * q
-
-    model = model.clone()
-    slots = model.model_options["transformer_options"].setdefault("patches_replace", {}).setdefault("attn2", {})
-    for depth in range(2):
-        slots.setdefault(("output", 1, depth), Slot()).gains.append(0.3)
-    return model
-
-
-OTHER_PACKS = {
-    "lora": lora,
-    "pag": lambda model: run_stock(PerturbedAttentionGuidance, model=model, scale=2),
-    "freeu": lambda model: run_stock(FreeU_V2, model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2),
-    "slot owner": slot_owner,
-}
-
-
-@pytest.mark.parametrize("other", OTHER_PACKS)
-def test_another_packs_effect_survives_before_and_after_ours(mini, other):
-    model, patch = loaders.load_model(), OTHER_PACKS[other]
-    if other == "freeu":  # it acts on blocks four times the base width, and the miniature has none
-        model.model.model_config.unet_config = model.model.model_config.unet_config | {"model_channels": 16}
-    ours, theirs = sample(everything(mini, model)), sample(patch(model))
-    before, after = sample(everything(mini, patch(model))), sample(patch(everything(mini, model)))
-    assert min(error(both, alone) for both in (before, after) for alone in (ours, theirs)) > 0.01
-    assert error(before, after) < 5 * CLOSE
-    assert torch.equal(sample(everything(mini, model)), ours)
 
 
 def test_partly_loaded_weights_with_a_lora(mini, monkeypatch):
@@ -316,17 +255,6 @@ def test_stock_samplers_misuses_are_explained(mini):
     for prompts in (before, ([[text, extra | area] for text, extra in positive], negative)):
         with pytest.raises(ValueError, match="where an area prompt lies"):
             sample(mini.model, *prompts)
-
-
-def test_a_second_controlnet_before_and_after_ours(mini):
-    def second(prompts):
-        return stock.ControlNetApplyAdvanced().apply_controlnet(*prompts, mini.tile, picture("waves"), 0.5, 0, 0.5)
-
-    plain = prompt("positive"), prompt("negative")
-    before, after = mini.tiled(picture("cat"), *second(plain)), second(mini.tiled(picture("cat")))
-    both = sample(mini.model, *before)
-    assert error(sample(mini.model, *after), both) < CLOSE
-    assert min(error(both, sample(mini.model, *alone)) for alone in (second(plain), mini.tiled(picture("cat")))) > 0.01
 
 
 def test_a_failed_run_leaves_nothing_on_the_shared_model(mini):

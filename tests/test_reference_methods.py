@@ -1,6 +1,5 @@
 """Ctrl-X, StyleAligned and the reference modes."""
 
-import comfy.samplers
 import oracle
 import pytest
 import torch
@@ -268,12 +267,3 @@ def test_no_attention_map_is_built_and_style_aligned_grows_linearly(mini):
     assert largest(isp.CtrlX(model=mini.model, vae=mini.vae, structure_prompt=POSITIVE), 1) < one_map
     aligned = isp.StyleAligned(model=mini.model, shift=1)
     assert largest(aligned, 4) <= 2 * largest(aligned, 2) < 2 * one_map
-
-
-@pytest.mark.parametrize("sampler", comfy.samplers.SAMPLER_NAMES)
-def test_every_stock_sampler_takes_self_recurrence_and_every_patch(mini, sampler):
-    model = isp.CtrlX(model=mini.styled(), vae=mini.vae, structure=picture("rocket"), recurrences=1)
-    model = isp.SeedStrokes(model=model, vae=mini.vae, style=picture("waves"))
-    sigmas = torch.tensor([3.0, 2.2, 1.6, 1.0, 0.5, 0])
-    out = sample(model, *mini.tiled(picture("cat")), sigmas=sigmas, sampler=sampler, cfg=1.5)
-    assert 0.2 < out.std() < 4

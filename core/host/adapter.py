@@ -55,7 +55,8 @@ class _AdapterStage(Stage):
 def _with_image(
     heads: int, image: Tensor, masks: dict[int, Tensor], attend: Attend, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    from_image = attention(q, *image.to(q).chunk(2, -1), heads)
+    image_k, image_v = image.to(q).chunk(2, -1)
+    from_image = attention(q, image_k, image_v, heads)
     if not masks:
         return attend(q, k, v) + from_image
     if q.shape[1] not in masks:

@@ -5,11 +5,12 @@ It is given all the call's rows and passes all of them on, so that edits stack.
 Edits are bound for one call at a time, so nothing stays behind on a model that others share.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from comfy.ldm.modules.attention import optimized_attention
 from torch import Tensor, nn
@@ -31,7 +32,8 @@ Site = tuple[At, Hashable]
 Edits = Mapping[Site, Edit]
 
 
-class Recordable(NamedTuple):
+@dataclass(frozen=True)
+class Recordable:
     """An edit that the fast path can replay: a plain function, and all the tensors and numbers that it reads."""
 
     function: Edit
@@ -81,7 +83,7 @@ def _inputs_patch(edits: Edits) -> Edit:
 
 
 @contextmanager
-def bound(all_edits: list[Edits], options: Options) -> Iterator[Options]:
+def bound(all_edits: Sequence[Edits], options: Options) -> Iterator[Options]:
     """A copy of a call's transformer options with the edits in place."""
     replace = {name: dict(slots) for name, slots in options.get("patches_replace", {}).items()}
     patches = dict(options.get("patches", {}))

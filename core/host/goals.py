@@ -12,6 +12,7 @@ from ..methods.guidance import cosine_distance, gram, relative_error
 from ..methods.pairing import BatchSize, batch_sizes
 from ..methods.pictures import resize, working_size
 from .guidance import Goal, Term
+from .limits import check_count
 from .memory import loaded
 from .references import encode_for
 from .run import Run
@@ -27,6 +28,8 @@ class CSDGoal(Goal):
         """`pictures` and `strengths` are for style, then content."""
         self.network = network
         self.sizes = batch_sizes(style_pictures=pictures[0], content_pictures=pictures[1])
+        for size in self.sizes:
+            check_count(*size)
         describe = loaded(network).describe
         self.targets = {
             head: (describe(picture)[head].cpu(), strength)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..methods.pairing import batch_sizes, paired_count
 from ..methods.pictures import squares
 from ..networks.ip_adapter import IPAdapter
+from .limits import check_count
 
 ENCODERS = {  # by (hidden width, embedding width)
     (1024, 768): "CLIP ViT-L",
@@ -46,6 +47,7 @@ class ImagePrompter:
 
     def _encode(self, picture: Tensor, whole: bool) -> Tensor:
         """(images, squares, ...) of what the projection reads."""
+        check_count("pictures for an adapter", len(picture))
         views = squares(picture, self.vision.image_size, whole)
         output = self.vision.encode_image(views.flatten(0, 1).movedim(1, -1))
         encoded = output["penultimate_hidden_states" if self.adapter.reads_hidden_states else "image_embeds"]

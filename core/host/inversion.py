@@ -14,11 +14,15 @@ from torch import Tensor
 
 from ..methods import renoise
 from ..methods.pairing import repeated
-from .limits import NOISY_DEVIATION, check_size, deviation
+from .limits import NOISY_ALREADY, NOISY_DEVIATION, check_inversion, check_size, deviation
 from .wrappers import attach
 
 RECORD = "instantstyle_plus_inversion"
 Latent = dict[str, Any]
+_CHANGED = (
+    "This latent was resized, cropped, rebatched or edited after its inversion, so it no longer leads "
+    "back to the photo. Make that change before the inversion."
+)
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,26 @@ class Inversion:
         i = max(i for i, step in enumerate(sigmas[:-1]) if step > sigma)
         return torch.lerp(latents[i], latents[i + 1], (sigmas[i] - sigma) / (sigmas[i] - sigmas[i + 1]))
 
+    def _check_start(self, latent: Tensor, noise: Tensor, mask: Tensor | None) -> None:
+        """For SamplerCustom on a plain model, where no other code of ours runs."""
+        inverted = self.trajectory.latents[0]
+        resized, rebatched = latent.shape[1:] != inverted.shape[1:], len(inverted) not in (1, len(latent))
+        # Euler replays no noise, so it can also sample any clean latent.
+        if (resized and not noise.any()) if self.sampler_name == "euler" else (resized or rebatched):
+            raise ValueError(_CHANGED)
+        if (
+            not resized
+            and (mask is not None or noise.any())
+            and torch.allclose(latent[0].cpu(), inverted[0], atol=1e-3)
+        ):
+            raise ValueError(NOISY_ALREADY)
+
     def sampler(self) -> Any:
         """The stock sampler that was inverted, replaying the noise that the inversion assumed."""
 
         def sample(model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            self._check_start(model.latent_image, model.noise, kwargs["extra_args"].get("denoise_mask"))
+
             def replay(sigma: Tensor, _: Tensor) -> Tensor:
                 step = int((self.sigmas[:-1] - float(sigma)).abs().argmin())
                 return repeated(self.trajectory.noises[step], len(x)).to(x, copy=True)
@@ -65,7 +85,6 @@ def check_latent(model: ModelPatcher, samples: Tensor) -> None:
             f"The latent has shape {tuple(samples.shape)}, but this model takes a batch with {channels} "
             "channels. Encode the picture with the checkpoint's own VAE."
         )
-    check_size(samples.shape)
 
 
 def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:
@@ -81,10 +100,7 @@ def inversion_of(model: ModelPatcher, latent: Latent) -> Inversion | None:
             "loaded. Sample it with SamplerCustom (add_noise off, the inversion's sigmas), or invert again."
         )
     if record is not None and spread > float(record.trajectory.latents[[0, -1]].flatten(1).std(1).prod().sqrt()):
-        raise ValueError(
-            "This latent was resized, cropped, rebatched or edited after its inversion, so it no longer leads "
-            "back to the photo. Make that change before the inversion."
-        )
+        raise ValueError(_CHANGED)
     return None
 
 
@@ -117,7 +133,9 @@ def invert(model: ModelPatcher, prompt: Any, latent: Latent, plan: Plan) -> tupl
 
 def _invert(model: ModelPatcher, prompt: Any, latent: Latent, plan: Plan) -> Inversion:
     x0 = latent["samples"]
+    check_size(x0.shape)
     check_latent(model, x0)
+    check_inversion(x0.shape, plan.steps)
     if inversion_of(model, latent):
         raise ValueError("This latent is inverted already. Connect the output of VAE Encode.")
     sigmas = comfy.samplers.KSampler(model, plan.steps, "cpu", plan.method.sampler, plan.scheduler, plan.depth).sigmas

@@ -1,4 +1,4 @@
-"""Checks of a latent batch, made before any work."""
+"""Checks of a job's size, made before any work."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,40 @@ from torch import Tensor
 from ..methods.pairing import BatchSize, paired_count
 
 MAX_IMAGES, MAX_SIDE, MAX_BATCH_PIXELS = 256, 4096, 300_000_000
+MAX_PICTURE_PIXELS = 512_000_000  # in one IMAGE batch
+MAX_INVERTED_PIXELS = 20_000_000_000  # times steps: an inversion keeps every step's latent and noise
 NOISY_DEVIATION = 3.0  # pictures' latents have a deviation near 1; fully inverted ones near 14
+
+
+NOISY_ALREADY = (
+    "This latent is noisy already, as an inverted one is, and this sampler would add noise or keep it "
+    "under the mask. Use the Guided KSampler, or SamplerCustom with add_noise off and no mask."
+)
 
 
 def deviation(model: ModelPatcher, samples: Tensor) -> float:
     return float(model.get_model_object("latent_format").process_in(samples).std())
+
+
+def check_count(name: str, count: int) -> None:
+    if count > MAX_IMAGES:
+        raise ValueError(f"{count} {name} are over the limit of {MAX_IMAGES} in a batch. Split the batch.")
+
+
+def check_pictures(name: str, count: int, size: Sequence[int]) -> None:
+    if count * math.prod(size) > MAX_PICTURE_PIXELS:
+        raise ValueError(
+            f"{name} comes to {count} x {math.prod(size) / 1e6:.1f} megapixels, over the limit of "
+            f"{MAX_PICTURE_PIXELS // 10**6} in all. Scale it down or split the batch."
+        )
+
+
+def check_inversion(shape: Sequence[int], steps: int) -> None:
+    if (pixels := 64 * shape[0] * math.prod(shape[2:])) * steps > MAX_INVERTED_PIXELS:
+        raise ValueError(
+            f"{steps} steps of {pixels / 1e6:.0f} megapixels are over the limit of {MAX_INVERTED_PIXELS // 10**6} "
+            "megapixel-steps that an inversion can keep. Use fewer steps, or split the batch."
+        )
 
 
 def check_size(shape: Sequence[int]) -> None:

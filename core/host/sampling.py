@@ -52,7 +52,6 @@ def _resume(
 
 def sample(model: ModelPatcher, positive: Any, negative: Any, latent: Latent, settings: Settings) -> Latent:
     model = attach(model)
-    check_size(latent["samples"].shape)
     if latent["samples"].any() or not len(latent["samples"]):  # the host refits an all-zero latent itself
         check_latent(model, latent["samples"])
     record = inversion_of(model, latent)
@@ -64,6 +63,7 @@ def sample(model: ModelPatcher, positive: Any, negative: Any, latent: Latent, se
         *batches_of(model),
         *tile_batches(positive),
     ])  # fmt: skip
+    check_size((count, *latent["samples"].shape[1:]))
     latent = {key: value for key, value in latent.items() if key != RECORD}
     if count != len(latent["samples"]):
         # One photo in many styles: all start from the same noise, as each would alone.

@@ -113,7 +113,7 @@ class TileControl(comfy.controlnet.ControlBase):
             )
 
     def _check_span(self, sigmas: Tensor) -> None:
-        high, low = self.timestep_range
+        high, low = self.timestep_range  # the host's ControlNet includes both ends, unlike our own patches
         if not ((low <= sigmas) & (sigmas <= high)).any():
             warn_idle("The tile ControlNet")
 

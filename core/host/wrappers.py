@@ -16,7 +16,7 @@ from ..methods.pairing import BatchSize, paired_count
 from .autograd import differentiable
 from .edits import Options, bound
 from .fast import networks
-from .limits import NOISY_DEVIATION, check_enough_latents, check_size, deviation
+from .limits import NOISY_ALREADY, NOISY_DEVIATION, check_enough_latents, check_size, deviation
 from .log import KEY, logger
 from .run import EDITOR, Patch, Run, StopUNet, run_of
 from .unet import check_model
@@ -54,10 +54,7 @@ def _check_start(guider: Any, noise: Tensor, latent: Tensor, mask: Tensor | None
     prompts = [("prompts", len(entry["cross_attn"])) for entry in entries]
     check_enough_latents(len(noise), [*batches_of(guider.model_patcher), *prompts])
     if (mask is not None or noise.any()) and deviation(guider.model_patcher, latent) > NOISY_DEVIATION:
-        raise ValueError(
-            "This latent is noisy already, as an inverted one is, and this sampler would add noise or keep it "
-            "under the mask. Use the Guided KSampler, or SamplerCustom with add_noise off and no mask."
-        )
+        raise ValueError(NOISY_ALREADY)
 
 
 def _leave_uncompiled(options: Options) -> None:
@@ -145,8 +142,8 @@ def _call_unet(
     if replayed is not None:
         return replayed
     try:
-        with differentiable(network, options) if x.requires_grad else nullcontext(options) as options:
-            with bound(edits, options) as edited:
-                return executor(x, t, context, y, control, edited, **kwargs)
+        prepared = differentiable(network, options) if x.requires_grad else nullcontext(options)
+        with prepared as options, bound(edits, options) as edited:
+            return executor(x, t, context, y, control, edited, **kwargs)
     except StopUNet:
         return torch.zeros_like(x[:, : run.noise.shape[1]])

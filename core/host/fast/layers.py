@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def _plain(layer: Any, weight: Tensor, bias: Tensor | None, _: Any, x: Tensor) -
     return F.group_norm(x, layer.num_groups, weight, bias, layer.eps)
 
 
-def _group_norm(norm: Any, weight: Tensor, bias: Tensor, _: Any, x: Tensor, silu: bool = False) -> Tensor:
+def _group_norm(norm: Any, silu: bool, weight: Tensor, bias: Tensor, _: Any, x: Tensor) -> Tensor:
     return kernels.group_norm(x, norm.num_groups, weight, bias, norm.eps, silu=silu)
 
 
@@ -61,20 +62,18 @@ def _recomputed(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
 
 
 def _fused(network: nn.Module, weights: Weights, differentiable: bool) -> dict[nn.Module, Edit]:
-    edits: dict[nn.Module, Edit] = {layer: partial(_plain, layer, *pair) for layer, pair in weights.items()}
+    edits: dict[Any, Edit] = {layer: partial(_plain, layer, *pair) for layer, pair in weights.items()}
     for module in network.modules():
         if isinstance(module, SpatialTransformer):
             edits[module] = _transformer
         elif isinstance(module, GEGLU):  # which makes half of what a backward pass would keep
             edits[module] = _recomputed if differentiable else partial(_gated, *weights[module.proj])
-        elif differentiable:
-            continue
-        elif isinstance(module, nn.Sequential) and len(module) > 1 and isinstance(module[0], nn.GroupNorm):
-            if isinstance(module[1], nn.SiLU):
-                edits[module[0]] = partial(_group_norm, module[0], *weights[module[0]], silu=True)
-                edits[module[1]] = lambda _, x: x
-        if isinstance(module, SpatialTransformer) and not differentiable:
-            edits[module.norm] = partial(_group_norm, module.norm, *weights[module.norm])
+        for layer, following in pairwise([*module.children(), None]):
+            if isinstance(layer, nn.GroupNorm) and not differentiable:
+                silu = isinstance(module, nn.Sequential) and isinstance(following, nn.SiLU)
+                edits[layer] = partial(_group_norm, layer, silu, *weights[layer])
+                if silu:
+                    edits[following] = lambda _, x: x
     return edits
 
 

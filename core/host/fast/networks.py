@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...methods.tensors import recording_gradients
 from ..autograd import sparing_skips
-from ..edits import Edits, Options, Recordable, bound, frozen
+from ..edits import Options, Recordable, bound, frozen
 from ..log import KEY
 from .conditions import Declined, check_call, check_sampling
 from .graphs import Program
@@ -62,10 +62,10 @@ def _unet(network: Any, edits: Any, x: Tensor, t: Tensor, y: Any, control: Any, 
         return network._forward(x, t, x.new_empty(0), y, control, options).contiguous()
 
 
-def _unet_gradient(network: Any, edits: Any, push: Tensor, x: Tensor, *inputs: Any) -> Tensor:
+def _unet_gradient(network: Any, edits: Any, push: Tensor, x: Tensor, t: Tensor, y: Any, control: Any) -> Tensor:
     with recording_gradients():
         x = x.clone().requires_grad_()
-        return torch.autograd.grad(_unet(network, edits, x, *inputs, sparing_skips({})), x, push)[0]
+        return torch.autograd.grad(_unet(network, edits, x, t, y, control, sparing_skips({})), x, push)[0]
 
 
 class _WithGradient(torch.autograd.Function):
@@ -80,7 +80,7 @@ class _WithGradient(torch.autograd.Function):
 
 
 def unet(
-    fast: FastPath, network: nn.Module, edits: list[Edits], x: Tensor, t: Tensor, context: Tensor, y: Any,
+    fast: FastPath, network: nn.Module, edits: list[Any], x: Tensor, t: Tensor, context: Tensor, y: Any,
     control: Any, options: Options, **kwargs: Any,
 ) -> Tensor:  # fmt: skip
     if not all(isinstance(edit, Recordable) for stage in edits for edit in stage.values()):
@@ -88,7 +88,7 @@ def unet(
     check_call(options | kwargs, KEY)
 
     def constants() -> Any:
-        return [{site: tuple(edit) for site, edit in stage.items()} for stage in edits if stage]
+        return [{site: (edit.function, edit.constants) for site, edit in stage.items()} for stage in edits if stage]
 
     # Stages keep their recordable edits for the run, so an id is not used twice.
     call = tuple(options["uuids"]), *(id(stage) for stage in edits if stage)

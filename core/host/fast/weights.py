@@ -12,7 +12,7 @@ from .conditions import Declined, check_module
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 SMALL = 2**14  # values; dynamic VRAM moves small layers at every load
-Weights = dict[nn.Module, tuple[Tensor, Tensor | None]]
+Weights = dict[nn.Module, tuple[Tensor, Any]]  # a bias may be None
 
 
 def _at_home(layer: Any, weight: Tensor) -> bool:
@@ -38,7 +38,7 @@ def _is_copied(layer: Any) -> bool:
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
-    layers = []
+    layers: list[nn.Module] = []
     for module in network.modules():
         check_module(module)
         if isinstance(module, LAYERS) and type(module).__module__ == "comfy.ops":
@@ -67,9 +67,8 @@ def held(layers: list[nn.Module], like: Tensor, copies: dict[Any, Tensor], holds
     weights: Any = {}
     for number, layer in enumerate(layers):
         pair = _hold(layer, like, holds)
-        if _is_copied(layer):
-            pair = [t if t is None else copy((number, i), t) for i, t in enumerate(pair)]
-        weights[layer] = tuple(pair)
+        copied = _is_copied(layer)
+        weights[layer] = tuple(copy((number, i), t) if copied and t is not None else t for i, t in enumerate(pair))
     torch._foreach_copy_(targets, sources)
     with torch.inference_mode(False):
         return {layer: ordinary(pair) for layer, pair in weights.items()}
