@@ -204,6 +204,13 @@ def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, first, name):
     assert "because it failed" not in trial.server.log()
 
 
+def test_guidance_repeats_exactly(trial, first):
+    def with_seed(seed):  # which only makes the host run it again
+        return lambda graph: (guided()(graph), change(SAMPLER, seed=seed)(graph))
+
+    assert torch.equal(trial.latent(with_seed(1)), trial.latent(with_seed(2)))
+
+
 def test_what_cannot_be_replayed_is_logged_once(trial, first):
     for scale in (1, 2):
         trial.latent(on_model("PerturbedAttentionGuidance", scale=scale))

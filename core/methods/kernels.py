@@ -30,13 +30,14 @@ def gelu_gate(values: Tensor, gates: Tensor) -> Tensor:
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool) -> Tensor:
     """For channels-last pictures, which PyTorch's would convert, and then reduce on one core per group."""
     x = x.contiguous(memory_format=torch.channels_last)
+    by_channel = torch.stack([stat for image in x.split(1) for stat in torch.batch_norm_stats(image, eps)])
+    mean, inverse = by_channel.view(len(x), 2, groups, -1).unbind(1)
+    between, centre = torch.var_mean(mean, 2, correction=0, keepdim=True)
+    scale = (inverse.pow(-2).mean(2, keepdim=True) + between).rsqrt()
+    centre, scale = (stat.expand_as(mean).flatten(1) for stat in (centre, scale))
     out = torch.empty_like(x)
-    for image, normalised in zip(x.split(1), out.split(1), strict=True):
-        mean, inverse = (s.view(groups, -1) for s in torch.batch_norm_stats(image, eps))
-        between, centre = torch.var_mean(mean, 1, correction=0, keepdim=True)
-        scale = (inverse.pow(-2).mean(1, keepdim=True) + between).rsqrt()
-        centre, scale = (s.expand_as(mean).flatten() for s in (centre, scale))
-        torch.batch_norm_elemt(image, weight, bias, centre, scale, eps, out=normalised)
+    for i in range(len(x)):
+        torch.batch_norm_elemt(x[i : i + 1], weight, bias, centre[i], scale[i], eps, out=out[i : i + 1])
     return F.silu(out, inplace=True) if silu else out
 
 

@@ -1,9 +1,12 @@
 """Recording a function of tensors as a CUDA graph, and replaying it on other values."""
 
+import ctypes
+import gc
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -70,11 +73,13 @@ class Recorder:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         self.graphs.append(graph)
-        graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        try:
+        with ExitStack() as stack:
+            if gc.isenabled():  # freeing a dead model would spoil the capture
+                gc.disable()
+                stack.callback(gc.enable)
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            stack.callback(graph.capture_end)
             work()
-        finally:
-            graph.capture_end()
         return graph.replay
 
     def close(self) -> None:
@@ -83,6 +88,11 @@ class Recorder:
             warnings.simplefilter("ignore")  # cudaMallocAsync's, about memory freed outside the capture
             for graph in self.graphs:
                 graph.reset()
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            # The driver keeps a destroyed graph's memory until it is asked, which PyTorch never does.
+            ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDeviceGraphMemTrim(
+                self.stream.device.index
+            )
 
 
 class Recording:

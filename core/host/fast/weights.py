@@ -24,9 +24,10 @@ def _at_home(layer: Any, weight: Tensor) -> bool:
 def _hold(layer: Any, like: Tensor, holds: ExitStack) -> tuple[Tensor, Tensor | None]:
     """The host cannot evict a weight between casting it and being told that it is done with."""
     if not layer.weight_function and not layer.bias_function:
-        for _ in range(2):  # the cast that merges a LoRA may return a copy
+        for _ in range(2):  # the cast that brings a weight in, or merges a LoRA, must be finished first
             weight, bias, handle = comfy.ops.cast_bias_weight(layer, like, offloadable=True)
-            if type(weight) in (Tensor, nn.Parameter) and _at_home(layer, weight):
+            transferring = handle is not None and handle[0] is not None
+            if not transferring and type(weight) in (Tensor, nn.Parameter) and _at_home(layer, weight):
                 holds.callback(comfy.ops.uncast_bias_weight, layer, weight, bias, handle)
                 return weight, bias
             comfy.ops.uncast_bias_weight(layer, weight, bias, handle)
