@@ -1,33 +1,27 @@
 """Time, memory and UNet rows of our nodes against stock ones, through the real server."""
 
 import copy
-import os
 import platform
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from ..cli.client import Graph
-from ..cli.private_host import host_tree
 from ..core.methods.pictures import resize
-from ..core.recipes import PRESETS
+from .contenders import builder
+from .gpu import leaving_free, write_random_models
 from .pairs import as_png, load_pairs
-from .quality import METHODS, with_pictures
+from .quality import METHODS
 from .rig import Job, Rig, rig
 from .timing import timed
 
-# The paper's job with one UNet pass per inversion step, which is all that stock nodes can do.
-SAME_WORK = replace(PRESETS["paper"], iterations=0, first_guess="extrapolated", regularise=False)
 STAGES = {"inversion": ("inversion",), "adapters": ("style", "global"), "sampling": ("sampler",)}
 
 
@@ -55,70 +49,6 @@ CASES = {
     "methods": Case(contenders=METHODS),
 }
 GPU_CASES = ("flags", "12gb", "8gb")
-
-
-def _stock(job: Job, peer: bool) -> Graph:
-    """The host's own samplers and ControlNet. It inverts by running Euler over the flipped sigmas."""
-    job.restyle(SAME_WORK)
-    model = job.model
-    if peer:
-        file = job.graph[job.adapter[0]]["inputs"]["adapter_name"]
-        theirs = {
-            "ipadapter": job.add("IPAdapterModelLoader", "peer", ipadapter_file=file)(0),
-            "clip_vision": job.vision,
-        }
-        theirs |= {"combine_embeds": "concat", "start_at": 0, "end_at": 1, "embeds_scaling": "V only"}
-    for name, image in (("style", job.painting), ("global", ["prepare", 0])):
-        shared = {"model": model, "image": image, "weight": job.graph[name]["inputs"]["weight"]}
-        if peer:
-            kind = "style transfer" if name == "style" else "linear"
-            model = job.add("IPAdapterAdvanced", name, **shared, **theirs, weight_type=kind)(0)
-        else:
-            model = job.add("BenchPlainAdapter", name, **shared, adapter=job.adapter, style_only=name == "style")(0)
-    sigmas = job.add(
-        "BasicScheduler", "sigmas", model=job.model, scheduler="ddim_uniform", steps=SAME_WORK.steps, denoise=1
-    )(0)
-    euler = {
-        "sampler": job.add("KSamplerSelect", "euler", sampler_name="euler")(0),
-        "add_noise": False,
-        "noise_seed": 0,
-    }
-    inverted = job.add(
-        "SamplerCustom", "inversion", model=job.model, cfg=1, positive=["positive", 0], negative=["positive", 0],
-        sigmas=job.add("FlipSigmas", "flipped", sigmas=sigmas)(0), latent_image=["encode", 0], **euler,
-    )(0)  # fmt: skip
-    prompts = job.stock_tile(SAME_WORK.tile_strength)
-    job.add(
-        "SamplerCustom",
-        "sampler",
-        model=model,
-        cfg=SAME_WORK.cfg,
-        sigmas=sigmas,
-        latent_image=inverted,
-        **prompts,
-        **euler,
-    )
-    return job.shown(["decode", 0])
-
-
-def _guided(job: Job, through_unet: bool) -> Graph:
-    graph = job.shown(job.restyle(SAME_WORK, guided=True))
-    graph["guidance"]["inputs"]["through_unet"] = through_unet
-    return graph
-
-
-def builder(host: Rig, contender: str, peer: bool) -> Callable[[Job], Graph]:
-    if contender in METHODS:
-        return partial(with_pictures, graph=host.workflow(contender))
-    builders: dict[str, Callable[[Job], Graph]] = {
-        "stock": partial(_stock, peer=peer),
-        "default_guided": lambda job: job.shown(job.restyle(PRESETS["default"], guided=True)),
-        "same_work": lambda job: job.shown(job.restyle(SAME_WORK)),
-        "default": lambda job: job.shown(job.restyle(PRESETS["default"])),
-        "guided": partial(_guided, through_unet=False),
-        "guided_through_unet": partial(_guided, through_unet=True),
-    }
-    return builders[contender.removesuffix("_default_flags").removesuffix("_eager")]
 
 
 def _counting_rows(graph: Graph, model: list[Any]) -> Graph:
@@ -167,10 +97,6 @@ def measure(host: Rig, case: Case, build: Callable[[Job], Graph], repeats: int) 
     }
 
 
-def write_random_models(folder: Path) -> None:
-    subprocess.run([sys.executable, "-P", "-m", f"{__package__}.full_size", host_tree(), folder], check=True)
-
-
 @contextmanager
 def _models(given: Path | None) -> Iterator[Path | None]:
     if given or not torch.cuda.is_available():
@@ -179,26 +105,6 @@ def _models(given: Path | None) -> Iterator[Path | None]:
     with tempfile.TemporaryDirectory() as folder:
         write_random_models(Path(folder))
         yield Path(folder)
-
-
-@contextmanager
-def _leaving_free(gib: float | None) -> Iterator[None]:
-    """Another process takes up the rest of the GPU. Unlike ComfyUI's --reserve-vram, that is a hard limit."""
-    if gib is None:
-        yield
-        return
-    script = f"""
-import torch
-ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - {round(gib * 2**30)}), dtype=torch.uint8, device="cuda")
-print(flush=True)
-input()
-"""
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        try:
-            assert holder.stdout and holder.stdout.readline(), "The GPU's memory could not be taken up."
-            yield
-        finally:
-            holder.kill()
 
 
 def _server_for(case: Case, contender: str) -> tuple[float | None, tuple[str, ...], bool]:
@@ -225,8 +131,7 @@ def benchmark(
     with _models(given) as models:
         for (free, flags, eager), group in servers.items():
             flags = ("--reserve-vram", str(reserve)) if reserve else flags
-            switch = mock.patch.dict(os.environ, {"INSTANTSTYLE_PLUS_EAGER": "1"} if eager else {})
-            with _leaving_free(free), switch, rig(models, overrides, flags, [peer.resolve()] if peer else []) as host:
+            with leaving_free(free), rig(models, overrides, flags, [peer.resolve()] if peer else [], eager) as host:
                 for case, contender in group:
                     build = builder(host, contender, bool(peer))
                     figures = measure(host, CASES[case], build, repeats)

@@ -81,6 +81,7 @@ def private_host(
     packs: Sequence[Path] = (ROOT, MINIATURE),
     flags: Sequence[str] = ("--cpu",),
     editor: bool = False,
+    environment: Mapping[str, str] = {},
 ) -> Iterator[PrivateServer]:
     tree = host_tree()
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -101,7 +102,9 @@ def private_host(
             *([] if editor else ["--front-end-root", str(base / "no-editor")]), *flags,
         ]  # fmt: skip
         with (base / "log.txt").open("wb") as log:
-            process = subprocess.Popen(command, cwd=base, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, cwd=base, env={**os.environ, **environment}, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         try:
             server = PrivateServer(port, base, process)
             server.wait_for_start()

@@ -12,8 +12,8 @@ from graphs import saved_latent
 from safetensors.torch import save_file
 from support import error, inputs_of, noise
 
+from instantstyle_plus.benchmarks.gpu import write_random_models
 from instantstyle_plus.benchmarks.rig import METERS, Rig, rig
-from instantstyle_plus.benchmarks.speed import write_random_models
 from instantstyle_plus.cli import ROOT, workflows
 from instantstyle_plus.cli.client import JobError, Server
 from instantstyle_plus.cli.private_host import MINIATURE, miniature_folders, private_host

@@ -7,8 +7,8 @@ import pytest
 from safetensors import safe_open
 from support import result
 
+from instantstyle_plus.benchmarks.gpu import write_random_models
 from instantstyle_plus.benchmarks.rig import rig
-from instantstyle_plus.benchmarks.speed import write_random_models
 from instantstyle_plus.cli import workflows
 
 pytestmark = pytest.mark.full_size

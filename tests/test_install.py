@@ -115,10 +115,11 @@ HOST = ("comfy", "folder_paths", "latent_preview", "nodes", "server")
     ],
 )
 def test_imports_point_one_way(layer, may_import, knows_the_host):
-    for file in (ROOT / layer).glob("*.py"):
+    for file in (ROOT / layer).rglob("*.py"):
+        folders = file.relative_to(ROOT).parts[:-1]
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level:
-                package = layer.split("/")[: len(layer.split("/")) - node.level + 1]
+                package = folders[: len(folders) - node.level + 1]
                 assert ".".join([*package, node.module or ""]).startswith(tuple(may_import)), (file, node.module)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for name in [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]:
