@@ -26,7 +26,8 @@ def _quality(args: argparse.Namespace) -> tuple[Any, str]:
 
 def _speed(args: argparse.Namespace) -> tuple[Any, str]:
     cases = ["main"] if args.json else args.cases or list(speed.CASES)
-    return speed.benchmark(args.models, args.set, args.peer, cases, args.repeats, args.reserve_vram)
+    runs = [(case, graph) for case, graph in speed.runs_of(cases) if not args.graphs or graph in args.graphs]
+    return speed.benchmark(args.models, args.set, args.peer, runs, args.repeats, args.reserve_vram)
 
 
 def _positive(text: str) -> int:
@@ -56,6 +57,8 @@ def main(arguments: list[str]) -> int:
     command.set_defaults(run=_speed)
     command.add_argument("--peer", type=Path, metavar="DIR", help="ComfyUI_IPAdapter_plus, to use in the baseline")
     command.add_argument("--cases", nargs="+", choices=speed.CASES, help="default: all")
+    graphs = sorted({graph for case in speed.CASES.values() for graph in case.contenders})
+    command.add_argument("--graphs", nargs="+", choices=graphs, help="default: all of each case")
     command.add_argument("--repeats", type=_positive, default=3, help="warm runs, of which the median is taken")
     command.add_argument("--reserve-vram", type=float, metavar="GB", help="keep this much of the GPU unused")
 

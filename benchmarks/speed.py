@@ -116,14 +116,23 @@ def _line(case: str, contender: str, figures: dict[str, Any]) -> str:
     return f"| {case} | {contender} | {' | '.join(f'{round(value, 2):g}' for value in figures.values())} |"
 
 
+def runs_of(cases: list[str]) -> list[tuple[str, str]]:
+    possible = [case for case in cases if torch.cuda.is_available() or case not in GPU_CASES]
+    return [(case, contender) for case in possible for contender in CASES[case].contenders]
+
+
 def benchmark(
-    given: Path | None, overrides: list[str], peer: Path | None, cases: list[str], repeats: int, reserve: float | None
+    given: Path | None,
+    overrides: list[str],
+    peer: Path | None,
+    runs: list[tuple[str, str]],
+    repeats: int,
+    reserve: float | None,
 ) -> tuple[dict[str, Any], str]:
     """The main case's figures, and a table of all."""
     gpu = torch.cuda.is_available()
     device = torch.cuda.get_device_name() if gpu else f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
     weights = "real models" if given else "full-size random weights" if gpu else "the miniature"
-    runs = [(case, name) for case in cases for name in CASES[case].contenders if gpu or case not in GPU_CASES]
     servers: dict[Any, list[tuple[str, str]]] = {}
     for case, contender in runs:
         servers.setdefault(_server_for(CASES[case], contender), []).append((case, contender))

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from graphs import saved_latent
+from graphs import both, image, latent_of, node, saved_latent, text
 from safetensors.torch import save_file
 from support import error, inputs_of, noise
 
@@ -146,7 +146,7 @@ class Trial:
         for assignment in (f"size={self.host.side // 2}", "steps=4", "iterations=0", "regularise=false", "guidance=0"):
             workflows.set_widget(graph, assignment)
         saving = {"samples": inputs_of(graph, "VAEDecode")["samples"], "filename_prefix": "latent"}
-        graph = {key: node for key, node in graph.items() if node["class_type"] != "SaveImage"}
+        graph = {key: entry for key, entry in graph.items() if entry["class_type"] != "SaveImage"}
         if edit:
             edit(graph)
         return graph | {"save": {"class_type": "SaveLatent", "inputs": saving}}
@@ -202,6 +202,23 @@ def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, first, name):
     assert counts["replayed"] > 0
     assert counts["recorded"] == 0 or name not in SAME_GRAPHS
     assert "because it failed" not in trial.server.log()
+
+
+def test_sd15_with_a_union_controlnet_at_an_odd_size(trial, first):
+    def sampled(hint, run):
+        prompts = node.ISPTileControlNet(
+            positive=text("a"), negative=text("b"), control_net=node.ProbeUnion(), image=image(hint)
+        )
+        start = node.EmptyLatentImage(width=72, height=88, batch_size=1)
+        # Guidance is not connected, so its strength only makes the host run the job again.
+        sampler = node.ISPGuidedKSampler(model=node.ProbeSD15(), **both(prompts), latent=start, steps=2, guidance=run)
+        return latent_of(trial.server, sampler)
+
+    trial.switch(False)
+    cat, waves = sampled("cat", 0), sampled("waves", 0)
+    trial.switch(True)
+    assert max(error(sampled("cat", 1), cat), error(sampled("waves", 1), waves)) < 0.1 * error(cat, waves)
+    assert trial.switch(True)["replayed"] == 6
 
 
 def test_guidance_repeats_exactly(trial, first):

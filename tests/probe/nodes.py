@@ -1,5 +1,10 @@
 """What the tests' graphs need and the miniature's loaders do not give."""
 
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.model_management as mm
+import comfy.model_patcher
+import comfy.supported_models
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
@@ -54,3 +59,32 @@ def ProbeSlotOwner(model):
     for depth in range(2):
         slots.setdefault(("output", 1, depth), Slot()).gains.append(0.3)
     return model
+
+
+# SD1.5's layout, at the width that a union ControlNet must have.
+SD15 = loaders.UNET_CONFIG | {"model_channels": 320, "channel_mult": [1] * 4, "num_res_blocks": [2] * 4}
+SD15 |= {"transformer_depth": [1] + [0] * 7, "transformer_depth_middle": 1, "transformer_depth_output": [0] * 11 + [1]}
+SD15 |= {"use_linear_in_transformer": False, "num_classes": None, "adm_in_channels": None}
+
+
+def _randomised(network):
+    generator = torch.Generator().manual_seed(0)
+    for weight in network.parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        weight.copy_(values / weight[0].numel() ** 0.5 / 2 if weight.ndim > 1 else 0.3 + values / 4)
+    return network
+
+
+@probe("MODEL")
+def ProbeSD15():
+    config = type("Small", (comfy.supported_models.SD15,), {"unet_extra_config": {"num_head_channels": 32}})(SD15)
+    config.set_inference_dtype(torch.float32, None)
+    model = config.get_model({})
+    _randomised(model.diffusion_model)
+    return comfy.model_patcher.ModelPatcher(model, mm.get_torch_device(), mm.unet_offload_device())
+
+
+@probe("CONTROL_NET")
+def ProbeUnion():
+    network = comfy.cldm.cldm.ControlNet(hint_channels=3, union_controlnet_num_control_type=8, **SD15)
+    return comfy.controlnet.ControlNet(_randomised(network), load_device=mm.get_torch_device())
