@@ -69,9 +69,12 @@ SD15 |= {"use_linear_in_transformer": False, "num_classes": None, "adm_in_channe
 
 def _randomised(network):
     generator = torch.Generator().manual_seed(0)
-    for weight in network.parameters():
+    for name, weight in network.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        weight.copy_(values / weight[0].numel() ** 0.5 / 2 if weight.ndim > 1 else 0.3 + values / 4)
+        gain = 2 if "hint" in name else 1  # or the hint would fade in its eight layers
+        weight.copy_(
+            gain * values / weight[0].numel() ** 0.5 if weight.ndim > 1 else name.endswith("weight") + values / 10
+        )
     return network
 
 
