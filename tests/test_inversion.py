@@ -76,6 +76,26 @@ def test_the_regularisers_reference_is_run_only_where_it_is_used():
     assert len(calls) == 2 * 30 + sum(0 < sigma < 0.695 for sigma in SIGMAS)
 
 
+def autocorrelation(eps, generator):
+    loss = eps.new_zeros(())
+    while True:
+        shifts = torch.randint(max(1, eps.shape[2] // 2), (eps.shape[1],), generator=generator).tolist()
+        for axis in (1, 2):
+            rolled = [channel.roll(shift, axis) for channel, shift in zip(eps.unbind(1), shifts, strict=True)]
+            loss = loss + (eps * torch.stack(rolled, 1)).mean((2, 3)).square().sum()
+        if eps.shape[2] <= 8 or eps.shape[3] < 2:
+            return loss
+        eps = torch.nn.functional.avg_pool2d(eps, 2)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 64, 64), (2, 4, 45, 70), (1, 4, 40, 3)])
+def test_the_autocorrelation_gradient_is_autograds(shape):
+    with torch.inference_mode(False):
+        eps = noise(*shape).cumsum(2).requires_grad_()
+        (expected,) = torch.autograd.grad(autocorrelation(eps, torch.Generator().manual_seed(3)), eps)
+    assert error(regularisation.autocorrelation_gradient(eps, torch.Generator().manual_seed(3)), expected) < 1e-5
+
+
 def test_regularisation_moves_noise_toward_the_reference_by_the_papers_amount():
     eps, reference = noise(1, 4, 128, 128), noise(1, 4, 128, 128, seed=2)
     moved = regularisation.regularise(eps, reference, torch.Generator().manual_seed(0))
@@ -83,7 +103,7 @@ def test_regularisation_moves_noise_toward_the_reference_by_the_papers_amount():
     assert 0.02 < (moved - eps).std() < 0.1
     striped = eps + 2 * eps[..., :1]
     losses = [
-        regularisation.autocorrelation(x, torch.Generator().manual_seed(1))
+        autocorrelation(x, torch.Generator().manual_seed(1))
         for x in (striped, regularisation.regularise(striped, striped, torch.Generator().manual_seed(0)))
     ]
     assert losses[1] < losses[0]

@@ -1,8 +1,5 @@
 """ReNoise's editability terms: nudge a predicted noise toward the statistics of true noise."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -30,28 +27,35 @@ def patch_kl(eps: Tensor, reference: Tensor) -> Tensor:
     return (divergence - 1).abs().sum()
 
 
-def autocorrelation(eps: Tensor, generator: torch.Generator) -> Tensor:
-    loss = eps.new_zeros(())
-    while True:
-        shifts = torch.randint(max(1, eps.shape[2] // 2), (eps.shape[1],), generator=generator).tolist()
-        for axis in (1, 2):
-            rolled = [channel.roll(shift, axis) for channel, shift in zip(eps.unbind(1), shifts, strict=True)]
-            loss = loss + (eps * torch.stack(rolled, 1)).mean((2, 3)).square().sum()
-        if eps.shape[2] <= 8 or eps.shape[3] < 2:
-            return loss
-        eps = F.avg_pool2d(eps, 2)
+def autocorrelation_gradient(eps: Tensor, generator: torch.Generator) -> Tensor:
+    """Of each channel's squared correlation with itself, rolled down and rolled across, at every halving.
+
+    In closed form, because autograd takes twice as many small operations, each a launch on a GPU.
+    """
+    images, channels, height, width = eps.shape
+    shifts = torch.randint(max(1, height // 2), (channels, 1), generator=generator)
+    both_ways = torch.stack([shifts, -shifts])[:, None].to(eps.device, non_blocking=True)
+    gradient = torch.zeros_like(eps)
+    if height > 8 and width > 1:
+        coarser = autocorrelation_gradient(F.avg_pool2d(eps, 2), generator)
+        gradient[..., : height // 2 * 2, : width // 2 * 2] = F.interpolate(coarser / 4, scale_factor=2)
+    for axis, side in ((3, height), (4, width)):
+        places = ((torch.arange(side, device=eps.device) + both_ways) % side).unsqueeze(7 - axis)
+        shape = 2, images, channels, height, width
+        rolled = eps.expand(shape).gather(axis, places.expand(shape)).sum(0)
+        gradient.addcmul_((eps * rolled).mean((2, 3), keepdim=True), rolled, value=1 / (height * width))
+    return gradient
 
 
-def _gradient(loss: Callable[[Tensor], Tensor], eps: Tensor) -> Tensor:
+def _kl_gradient(eps: Tensor, reference: Tensor) -> Tensor:
     with recording_gradients():
         eps = eps.clone().requires_grad_()
-        return torch.autograd.grad(loss(eps), eps)[0]
+        return torch.autograd.grad(patch_kl(eps, reference), eps)[0]
 
 
 def regularise(eps: Tensor, reference: Tensor, generator: torch.Generator) -> Tensor:
     for _ in range(ROUNDS):
-        eps = eps - KL_WEIGHT * _gradient(partial(patch_kl, reference=reference), eps).clamp(-100, 100)
+        eps = eps - KL_WEIGHT * _kl_gradient(eps, reference).clamp(-100, 100)
         for _ in range(AUTOCORRELATION_ROLLS):
-            gradient = _gradient(partial(autocorrelation, generator=generator), eps)
-            eps = eps - AUTOCORRELATION_WEIGHT / AUTOCORRELATION_ROLLS * gradient
+            eps = eps - AUTOCORRELATION_WEIGHT / AUTOCORRELATION_ROLLS * autocorrelation_gradient(eps, generator)
     return eps
