@@ -140,7 +140,9 @@ def _guide(args: dict[str, Any]) -> Tensor:
 
     pushes = run.fast.attempt(replayed) or program.function(program.constants, latent)
     if True in pushes:
-        pushes[True] = _through_unet(run, pushes[True], args["cond"], args["input"], args["sigma"])
+        carry = partial(_through_unet, run, pushes[True], args["cond"], args["input"], args["sigma"])
+        carried = run.fast.attempt(carry)  # its graph is recorded in the backward pass, and may not fit
+        pushes[True] = carry() if carried is None else carried
     # The push is added to the predicted noise.
     return args["denoised"] - run.sigma * sum(pushes.values())
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import comfy.model_management as mm
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 COUNTS = Counter()
+FAILURES = []
 
 
 class Tape(TorchDispatchMode):
@@ -59,9 +61,26 @@ def counted(owner, method, name):
     setattr(owner, method, lambda *args: COUNTS.update([name]) or original(*args))
 
 
+def copy_or_fail(copy, targets, tree):
+    """Copying a lone result is the last thing that a recording does."""
+    if FAILURES and COUNTS["recorded"] == FAILURES[0] and isinstance(tree, torch.Tensor):
+        FAILURES.clear()
+        raise torch.OutOfMemoryError("as planned")
+    copy(targets, tree)
+
+
+@PromptServer.instance.routes.post("/fail")
+async def fail(request):
+    """Makes the recording with this number run out of memory."""
+    FAILURES.append(await request.json())
+    return web.json_response(None)
+
+
 def instrument():
     counted(ours("host.fast.graphs").Recording, "__init__", "recorded")
     counted(ours("host.fast.graphs").Recording, "run", "replayed")
+    graphs = ours("host.fast.graphs")
+    graphs._copy = partial(copy_or_fail, graphs._copy)
     if mm.get_torch_device().type == "cpu":
         ours("host.fast.shelf").Recorder = TapeRecorder
         ours("host.fast.path").check_device = lambda _: ours("host.fast.conditions").check_switch()

@@ -54,7 +54,7 @@ def check_call(options: dict[str, Any], ours: str) -> None:
     for name, value in options.items():
         empty = isinstance(value, dict) and not any(value.values())
         if name not in (*FOR_PATCHES, ours) and not empty:
-            raise Declined("another node patches the UNet")
+            raise Declined(f"another node patches the UNet ({name})")
 
 
 def check_module(module: nn.Module) -> None:

@@ -91,7 +91,7 @@ def unet(
         return [{site: (edit.function, edit.constants) for site, edit in stage.items()} for stage in edits if stage]
 
     # Stages keep their recordable edits for the run, so an id is not used twice.
-    call = tuple(options["uuids"]), *(id(stage) for stage in edits if stage)
+    call = tuple(options.get("uuids", ())), *(id(stage) for stage in edits if stage)
     inputs = x.detach(), t, y, control
     with torch.inference_mode():
         value = fast.replay(_program(fast, network, call, context, _unet, constants), *inputs)

@@ -1,4 +1,4 @@
-"""One run's use of the fast path. Each method returns None where the caller must run eagerly."""
+"""One run's use of the fast path."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -42,17 +42,22 @@ class FastPath:
             raise Declined(*self.known[key].args)
         return self.known[key]
 
-    def _check_room(self) -> None:
+    def _has_room(self) -> bool:
         """Held weights and a graph's memory are out of the host's reach, so everything must fit at once."""
         model = self.guider.model_patcher
-        models, size = {model, *self.guider.loaded_models}, model.model_dtype().itemsize
+        models, size = {model, *getattr(self.guider, "loaded_models", ())}, model.model_dtype().itemsize
         needed = sum(m.model_size() - m.loaded_size() for m in models) + self.extra_bytes()
         needed += size * sum(copied_values(m.model) for m in models)
         needed += size * VALUES_PER_LATENT_PIXEL * 2 * self.shape[0] * math.prod(self.shape[2:])
         others = [m for m in mm.loaded_models() if m is not None and m.load_device == self.device and m not in models]
         evictable = sum(m.loaded_size() for m in others if getattr(m, "is_dynamic", bool)())
-        if needed + mm.extra_reserved_memory() > mm.get_free_memory(self.device) + evictable:
-            raise Declined("the GPU has no room for all the weights at once")
+        return needed + mm.extra_reserved_memory() <= mm.get_free_memory(self.device) + evictable
+
+    def _check_room(self) -> None:
+        if not self._has_room():
+            shelf_of(self.device).model.clear()  # earlier jobs' graphs must not decide how this one runs
+            if not self._has_room():
+                raise Declined("the GPU has no room for all the weights at once")
 
     def weights(self, network: nn.Module, like: Tensor) -> tuple[Weights, Hashable]:
         """The network's weights, held until the run ends, and a key that stands for their addresses."""
@@ -72,6 +77,7 @@ class FastPath:
             return shelf_of(self.device).model.run(program, inputs)
 
     def attempt(self, work: Callable[[], Any]) -> Any:
+        """What `work` gives, or None where the caller must run eagerly."""
         try:
             self.once("device", partial(check_device, self.device))
             self.once("usable", self._check_room)
@@ -79,7 +85,7 @@ class FastPath:
         except Declined as declined:
             _log_once(str(declined))
         except RuntimeError as error:  # out of memory, or a kernel that this card or driver lacks
-            reason = f"it failed ({str(error).splitlines()[0]})"
+            reason = "it failed: " + str(error).partition("\n")[0]
             _log_once(reason)
             logger.debug("The fast path failed.", exc_info=True)
             self._release()
