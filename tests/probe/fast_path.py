@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import comfy.model_management as mm
 import torch
@@ -76,6 +76,7 @@ async def fail(request):
     return web.json_response(None)
 
 
+@cache
 def instrument():
     counted(ours("host.fast.graphs").Recording, "__init__", "recorded")
     counted(ours("host.fast.graphs").Recording, "run", "replayed")
@@ -92,9 +93,8 @@ def instrument():
 @PromptServer.instance.routes.post("/fast")
 async def switch(request):
     """Turns the fast path on or off, and answers with the counts since the last call."""
-    if "INSTANTSTYLE_PLUS_EAGER" not in os.environ:
-        instrument()
-    os.environ["INSTANTSTYLE_PLUS_EAGER"] = "" if await request.json() else "1"
+    instrument()
+    os.environ["INSTANTSTYLE_PLUS_FAST"] = str(int(await request.json()))
     shelf = ours("host.fast.shelf").shelf_of(mm.get_torch_device()).model
     counts = {"recorded": 0, "replayed": 0, **COUNTS, "kept": len(shelf.recordings)}
     COUNTS.clear()

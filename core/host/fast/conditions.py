@@ -10,7 +10,7 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
 from torch import nn
 
-EAGER_SWITCH = "INSTANTSTYLE_PLUS_EAGER"
+SWITCH = "INSTANTSTYLE_PLUS_FAST"
 EXACT_ATTENTION = ("attention_pytorch", "attention_xformers", "attention_flash")
 HOST_PACKAGES = ("comfy.", "torch.")
 # Transformer options that the UNet only passes on to patches.
@@ -23,14 +23,16 @@ class Declined(Exception):
 
 
 def check_switch() -> None:
-    if os.environ.get(EAGER_SWITCH) or getattr(args, "disable_cuda_graphs", False):
-        raise Declined("it is switched off")
+    if os.environ.get(SWITCH) != "1":
+        raise Declined(f"it is on only with {SWITCH}=1")
+    if getattr(args, "disable_cuda_graphs", False):
+        raise Declined("ComfyUI was started with --disable-cuda-graphs")
 
 
 def check_device(device: torch.device) -> None:
-    check_switch()
     if device.type != "cuda" or not mm.is_nvidia():
         raise Declined("it needs an NVIDIA GPU")
+    check_switch()
 
 
 def check_sampling(guider: Any, ours: str) -> None:
