@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..cli import CommandError
 from . import quality, quality_report, speed
 from .pairs import SPLITS, load_pairs
 from .rig import rig
@@ -27,6 +28,8 @@ def _quality(args: argparse.Namespace) -> tuple[Any, str]:
 def _speed(args: argparse.Namespace) -> tuple[Any, str]:
     cases = ["main"] if args.json else args.cases or list(speed.CASES)
     runs = [(case, graph) for case, graph in speed.runs_of(cases) if not args.graphs or graph in args.graphs]
+    if not runs:
+        raise CommandError("Nothing to run: these cases have none of these graphs, or need a CUDA GPU.")
     return speed.benchmark(args.models, args.set, args.peer, runs, args.repeats, args.reserve_vram)
 
 

@@ -115,14 +115,21 @@ def _pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, laten
         return {deep: _push(terms, wanted[deep], latent, picture) for deep, terms in groups.items()}
 
 
-def _program(stages: tuple[_GuidanceStage, ...]) -> Program:
-    decoder, groups = stages[0].patch.decoder, {}  # type: Decoder, dict[bool, list[Term]]
-    for stage in stages:
-        groups.setdefault(stage.patch.through_unet, []).extend(stage.terms)
+def _program(run: Run, stages: tuple[_GuidanceStage, ...]) -> Program:
+    decoder = stages[0].patch.decoder
+    # At every step, because a node that loads a model in mid-run may move these.
     networks = [on_device(stage.patch.goal.network) for stage in stages] + decoder.own_networks()
-    settings = tuple((deep, t.settings, t.strengths) for deep, terms in groups.items() for t in terms)
-    key = settings, addresses([weight for network in networks for weight in network.parameters()])
-    return Program(key, partial(_pushes, decoder, groups), {d: [t.wanted for t in ts] for d, ts in groups.items()})
+    weights = addresses([weight for network in networks for weight in network.parameters()])
+
+    def make() -> Program:
+        groups: dict[bool, list[Term]] = {}
+        for stage in stages:
+            groups.setdefault(stage.patch.through_unet, []).extend(stage.terms)
+        settings = tuple((deep, term.settings, term.strengths) for deep, terms in groups.items() for term in terms)
+        wanted = {deep: [term.wanted for term in terms] for deep, terms in groups.items()}
+        return Program((settings, weights), partial(_pushes, decoder, groups), wanted)
+
+    return run.fast.once((stages, weights), make)
 
 
 def _guide(args: dict[str, Any]) -> Tensor:
@@ -131,7 +138,7 @@ def _guide(args: dict[str, Any]) -> Tensor:
     if run is None or not stages:
         return args["denoised"]
     # The positive prompt's prediction: CFG's is exaggerated, and the negative one has no style.
-    latent, program = args["cond_denoised"], run.fast.once(stages, partial(_program, stages))
+    latent, program = args["cond_denoised"], _program(run, stages)
 
     def replayed() -> Any:
         if not stages[0].patch.decoder.own_networks():

@@ -105,4 +105,4 @@ class FastPath:
 
 
 def addresses(tensors: list[Tensor]) -> Hashable:
-    return frozenset((index, tensor.data_ptr(), tensor.dtype) for index, tensor in enumerate(tensors))
+    return frozenset((index, tensor.data_ptr(), tensor.shape, tensor.dtype) for index, tensor in enumerate(tensors))
