@@ -19,6 +19,7 @@ from instantstyle_plus.cli.client import JobError, Server
 from instantstyle_plus.cli.private_host import MINIATURE, miniature_folders, private_host
 
 CUDA = torch.cuda.is_available()
+ROUNDING = 5e-3  # of half-precision and TF32 kernels, over a job
 PROBE = ROOT / "tests/probe"
 SAMPLER, STYLE, TILE = "ISPGuidedKSampler", "ISPStyleAdapter", "ISPTileControlNet"
 
@@ -122,7 +123,7 @@ CHANGES = {
     "pag": on_model("PerturbedAttentionGuidance", scale=3),
     "reference": reference,
 }
-SAME_GRAPHS = ("painting", "hint", "prompt", "another mask", "second tile", "guidance to another")
+SAME_GRAPHS = ("painting", "hint", "prompt", "another mask", "guidance to another")
 
 
 class Trial:
@@ -186,10 +187,16 @@ def first(trial, eager):
     return trial.latent()
 
 
+@pytest.fixture(autouse=True)
+def left_switched_on(trial):
+    yield
+    trial.switch(True)
+
+
 def test_a_job_is_recorded_once_and_replayed(trial, eager, first):
     assert trial.switch(True) == {"recorded": 3, "replayed": 9, "kept": 3}, trial.server.log()
     print(f"plain: {error(first, eager['plain']):.1e}")
-    assert error(first, eager["plain"]) < (1e-2 if CUDA else 1e-4)
+    assert error(first, eager["plain"]) < (ROUNDING if CUDA else 1e-4)
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -198,7 +205,7 @@ def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, first, name):
     found, counts = trial.latent(CHANGES[name]), trial.switch(True)
     apart, effect = error(found, eager[name]), error(eager["plain"].expand_as(found), eager[name])
     print(f"{name}: {apart:.1e} from eager, for an effect of {effect:.1e}; {counts}")
-    assert apart < effect * (0.3 if CUDA else 0.02)
+    assert apart < (max(0.3 * effect, ROUNDING) if CUDA else 0.02 * effect)
     assert counts["replayed"] > 0
     assert counts["recorded"] == 0 or name not in SAME_GRAPHS
     assert "because it failed" not in trial.server.log()

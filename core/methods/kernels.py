@@ -30,11 +30,14 @@ def gelu_gate(values: Tensor, gates: Tensor) -> Tensor:
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool) -> Tensor:
     """For channels-last pictures, which PyTorch's would convert, and then reduce on one core per group."""
     x = x.contiguous(memory_format=torch.channels_last)
-    by_channel = torch.stack([stat for image in x.split(1) for stat in torch.batch_norm_stats(image, eps)])
-    mean, inverse = by_channel.view(len(x), 2, groups, -1).unbind(1)
-    between, centre = torch.var_mean(mean, 2, correction=0, keepdim=True)
-    scale = (inverse.pow(-2).mean(2, keepdim=True) + between).rsqrt()
-    centre, scale = (stat.expand_as(mean).flatten(1) for stat in (centre, scale))
+    images, _, height, width = x.shape
+    # Summing each column first gives the GPU thousands of short sums, not a few long ones.
+    pixels, columns = x.movedim(1, 3), x.new_empty((2, images, width, x.shape[1]), dtype=torch.float32)
+    torch.sum(pixels, 1, dtype=torch.float32, out=columns[0])
+    torch.linalg.vector_norm(pixels, dim=1, dtype=torch.float32, out=columns[1]).square_()
+    moments = columns.unflatten(3, (groups, -1)).mean((2, 4)).div_(height)
+    moments[1].addcmul_(moments[0], moments[0], value=-1).clamp_(min=0).add_(eps).rsqrt_()
+    centre, scale = moments[..., None].expand(-1, -1, -1, x.shape[1] // groups).flatten(2).contiguous()
     out = torch.empty_like(x)
     for i in range(len(x)):
         torch.batch_norm_elemt(x[i : i + 1], weight, bias, centre[i], scale[i], eps, out=out[i : i + 1])

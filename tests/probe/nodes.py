@@ -69,6 +69,10 @@ SD15 |= {"use_linear_in_transformer": False, "num_classes": None, "adm_in_channe
 
 def _randomised(network):
     generator = torch.Generator().manual_seed(0)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Linear) and layer.weight is None:  # dynamic VRAM waits for a state dict
+            torch.nn.Linear.__init__(layer, layer.in_features, layer.out_features, layer.comfy_need_lazy_init_bias)
+            layer.requires_grad_(False)
     for name, weight in network.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
         gain = 2 if "hint" in name else 1  # or the hint would fade in its eight layers

@@ -79,8 +79,14 @@ class Recorder:
                 stack.callback(gc.enable)
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             stack.callback(graph.capture_end)
-            work()
-        return graph.replay
+            try:
+                work()
+                return graph.replay
+            except Exception as error:
+                message = str(error)
+            # The traceback held tensors of the capture. Freed after it, they would abort the process.
+            gc.collect()
+        raise RuntimeError(message)
 
     def close(self) -> None:
         torch.cuda.synchronize(self.stream.device)
