@@ -35,9 +35,7 @@ class Rig:
         """A shipped workflow, pointed at this rig's models."""
         graph = workflows.without_previews(workflows.load(name))
         vgg = MODELS["vgg16.safetensors"]
-        if "ISPLoadVGG" in (node["class_type"] for node in graph.values()) and not vgg.find(
-            self.server.get("/models/vgg")
-        ):
+        if vgg in workflows.models_in(graph) and not vgg.find(self.server.get("/models/vgg")):
             copy_from_hub_cache(vgg, self.server.base / "models")
         if self.miniature:
             return workflows.with_miniature(graph)

@@ -15,16 +15,16 @@ LONG = 512  # keys; below that, cuDNN does not earn back the time it takes to pl
 
 
 @cache
-def _elementwise(name: str, arguments: str, expression: str) -> Any:
+def _gelu_gate_kernel() -> Any:
     """PyTorch builds the kernel with a library that it ships, and computes half precision in float."""
-    parameters = ", ".join(f"T {argument}" for argument in arguments.split())
     return torch.cuda.jiterator._create_jit_fn(
-        f"template <typename T> T {name}({parameters}) {{ return {expression}; }}"
+        "template <typename T> T gelu_gate(T v, T g) "
+        "{ return v * g * (T(1) + erf(g * T(0.70710678118654752))) / T(2); }"
     )
 
 
 def gelu_gate(values: Tensor, gates: Tensor) -> Tensor:
-    return _elementwise("gelu_gate", "v g", "v * g * (T(1) + erf(g * T(0.70710678118654752))) / T(2)")(values, gates)
+    return _gelu_gate_kernel()(values, gates)
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool) -> Tensor:

@@ -10,6 +10,8 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
 from torch import nn
 
+from ..log import KEY
+
 SWITCH = "INSTANTSTYLE_PLUS_FAST"
 EXACT_ATTENTION = ("attention_pytorch", "attention_xformers", "attention_flash")
 HOST_PACKAGES = ("comfy.", "torch.")
@@ -35,12 +37,11 @@ def check_device(device: torch.device) -> None:
     check_switch()
 
 
-def check_sampling(guider: Any, ours: str) -> None:
-    """`ours` is the key of this pack's wrappers."""
+def check_sampling(guider: Any) -> None:
     options, prompts = guider.model_options, [entry for prompt in guider.conds.values() for entry in prompt]
     wrappers = options["transformer_options"].get("wrappers", {})
     foreign = [
-        key for kind in AROUND_EACH_CALL for key, found in wrappers.get(kind, {}).items() if found and key != ours
+        key for kind in AROUND_EACH_CALL for key, found in wrappers.get(kind, {}).items() if found and key != KEY
     ]
     if foreign or "model_function_wrapper" in options:
         raise Declined("another node wraps the UNet")
@@ -52,10 +53,10 @@ def check_sampling(guider: Any, ours: str) -> None:
         raise Declined("ComfyUI is set to Sage, split or quad attention")
 
 
-def check_call(options: dict[str, Any], ours: str) -> None:
+def check_call(options: dict[str, Any]) -> None:
     for name, value in options.items():
         empty = isinstance(value, dict) and not any(value.values())
-        if name not in (*FOR_PATCHES, ours) and not empty:
+        if name not in (*FOR_PATCHES, KEY) and not empty:
             raise Declined(f"another node patches the UNet ({name})")
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ...methods.tensors import recording_gradients
 from ..autograd import sparing_skips
 from ..edits import Options, Recordable, bound, frozen
-from ..log import KEY
 from .conditions import Declined, check_call, check_sampling
 from .graphs import Program
 from .layers import fused, text_projections
@@ -29,7 +28,7 @@ def _program(
     differentiable: bool = False,
 ) -> Program:
     """`function` on fused layers, with the prompt's keys and values made once. `call` names its constants."""
-    fast.once("sampling", partial(check_sampling, fast.guider, KEY))
+    fast.once("sampling", partial(check_sampling, fast.guider))
     weights, addresses = fast.weights(network, context)
     key = network, call, function, context.shape
     if key not in fast.known or not torch.equal(fast.known[key][0], context):
@@ -85,7 +84,7 @@ def unet(
 ) -> Tensor:  # fmt: skip
     if not all(isinstance(edit, Recordable) for stage in edits for edit in stage.values()):
         raise Declined("Ctrl-X, StyleAligned and the reference modes change the UNet at every step")
-    check_call(options | kwargs, KEY)
+    check_call(options | kwargs)
 
     def constants() -> Any:
         return [{site: (edit.function, edit.constants) for site, edit in stage.items()} for stage in edits if stage]
@@ -98,7 +97,7 @@ def unet(
         if not x.requires_grad:
             return value
         program = _program(fast, network, call, context, _unet_gradient, constants, differentiable=True)
-    return _WithGradient.apply(x, value.clone(), lambda push: fast.replay(program, push, *inputs))
+    return _WithGradient.apply(x, value, lambda push: fast.replay(program, push, *inputs))
 
 
 def _controlnet(network: Any, constants: Any, inputs: dict[str, Any]) -> Any:
