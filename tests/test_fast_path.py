@@ -253,12 +253,12 @@ def test_a_cancelled_job_and_unloading_leave_nothing_behind(trial, first):
     assert torch.equal(trial.latent(), first)
 
 
-@pytest.mark.parametrize("recording", [1, 3, 7], ids=["inversion", "sampling", "backward pass"])
+@pytest.mark.parametrize("recording", [1, 3, 6], ids=["inversion", "sampling", "backward pass"])
 def test_a_recording_that_runs_out_of_memory_gives_way_to_eager(trial, eager, first, recording):
     trial.start_afresh()
     trial.switch(True)
     trial.server.request("POST", "/fail", json=recording)
     found, expected = trial.latent(CHANGES["through the unet"]), eager["through the unet"]
     assert error(found, expected) < 0.3 * error(eager["plain"], expected)
-    assert trial.switch(True)["kept"] == (6 if recording == 1 else 0)
+    assert trial.switch(True)["kept"] == (5 if recording == 1 else 0)
     assert "because it failed: as planned" in trial.server.log()

@@ -310,4 +310,4 @@ def test_guidance_asks_the_memory_manager_for_room(mini, monkeypatch):
     sample(mini.model), sample(guided)
     (plain_models, plain), (models, room) = asked
     assert len(models) == len(plain_models) + 2
-    assert room["minimum_memory_required"] >= plain["minimum_memory_required"] + 2**30
+    assert room["minimum_memory_required"] >= plain["minimum_memory_required"] + 2**29

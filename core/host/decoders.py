@@ -32,7 +32,7 @@ class _Tiny:
     patcher: ModelPatcher
 
     def memory(self, pixels: int) -> int:
-        return 750 * pixels * self.patcher.model[1].weight.element_size()
+        return (400 + 256 * self.patcher.model[1].weight.element_size()) * pixels  # ReLU masks, and four layers
 
     def own_networks(self) -> list[nn.Module]:
         return [on_device(self.patcher)]

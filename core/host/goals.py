@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..methods.guidance import cosine_distance, gram, relative_error
 from ..methods.pairing import BatchSize, batch_sizes
-from ..methods.pictures import resize, working_size
+from ..methods.pictures import resize, square_count, working_size
 from .guidance import Goal, Term
 from .limits import check_count
 from .memory import loaded
@@ -18,11 +18,12 @@ from .references import encode_for
 from .run import Run
 
 VGG_SIDE = 512  # pictures are judged at about this size, or at the output's if that is smaller
+VGG_BYTES = 2**30
+CSD_VALUES_PER_SQUARE = 2**27  # what ViT-L keeps for its backward pass
 
 
 class CSDGoal(Goal):
     name = "CSD"
-    memory = 2**30
 
     def __init__(self, network: ModelPatcher, pictures: Sequence[Tensor | None], strengths: Sequence[float]) -> None:
         """`pictures` and `strengths` are for style, then content."""
@@ -39,6 +40,9 @@ class CSDGoal(Goal):
 
     def batches(self) -> list[BatchSize]:
         return self.sizes
+
+    def memory(self, size: Sequence[int]) -> int:
+        return CSD_VALUES_PER_SQUARE * square_count(size) * self.network.model.last_layer_style.element_size()
 
     def terms(self, run: Run) -> list[Term]:
         wanted = {head: descriptor.to(run.device) for head, (descriptor, _) in self.targets.items()}
@@ -74,7 +78,6 @@ def _latent_distance(wanted: Tensor, latent: Tensor) -> list[Tensor]:
 
 class VGGGoal(Goal):
     name = "VGG"
-    memory = 2**30
 
     def __init__(
         self,
@@ -90,6 +93,9 @@ class VGGGoal(Goal):
     def batches(self) -> list[BatchSize]:
         pictures = [("style pictures" if m.as_gram else "content pictures", len(m.picture)) for m in self.matches]
         return pictures + batch_sizes(style_pictures=self.latent_picture)
+
+    def memory(self, size: Sequence[int]) -> int:
+        return VGG_BYTES
 
     def _feature_term(self, run: Run) -> Term:
         side = min(VGG_SIDE, round(math.sqrt(math.prod(run.size))))

@@ -9,20 +9,21 @@ from typing import Any
 import comfy.samplers
 import torch
 from comfy.model_patcher import ModelPatcher
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..methods.guidance import ascent, pull_back
 from ..methods.pairing import BatchSize
 from .autograd import differentiating
 from .decoders import Decoder
-from .fast.conditions import Declined
+from .fast.conditions import GRADIENT_ONLY, Declined
 from .fast.graphs import Program
 from .fast.path import addresses
 from .memory import on_device
 from .run import Patch, Run, Span, Stage, run_of
+from .unet import kernel_values
 from .wrappers import attach
 
-UNET_BYTES_PER_PIXEL = 2000
+UNET_VALUES_PER_PIXEL = 800  # the peak of a backward pass
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Goal:
 
     name: str
     network: ModelPatcher
-    memory: int  # bytes for one picture's backward pass
+
+    def memory(self, size: Sequence[int]) -> int:
+        """Bytes for the backward pass of one picture of this size."""
+        raise NotImplementedError
 
     def batches(self) -> list[BatchSize]:
         raise NotImplementedError
@@ -61,6 +65,13 @@ class GuidancePatch(Patch):
     def batches(self) -> list[BatchSize]:
         return self.goal.batches()
 
+    def memory(self, unet: nn.Module, dtype: torch.dtype, images: int, size: Sequence[int]) -> int:
+        pixels = math.prod(size)
+        needed = images * (self.goal.memory(size) + self.decoder.memory(pixels))
+        if self.through_unet:  # kernels that the host streams are copied for the backward pass
+            needed += dtype.itemsize * (images * UNET_VALUES_PER_PIXEL * pixels + kernel_values(unet))
+        return needed
+
     def start(self, run: Run) -> Stage:
         return _GuidanceStage(self, run)
 
@@ -70,9 +81,7 @@ class _GuidanceStage(Stage):
         self.patch, self.terms = patch, patch.goal.terms(run)
         self.active = run.during(patch.span, f"{patch.goal.name} guidance")
         self.networks = patch.goal.network, patch.decoder.patcher
-        pixels = math.prod(run.size)
-        through_unet = UNET_BYTES_PER_PIXEL * pixels * patch.through_unet
-        self.memory = len(run.noise) * (patch.goal.memory + patch.decoder.memory(pixels) + through_unet)
+        self.memory = patch.memory(run.unet.network, run.dtype, len(run.noise), run.size)
 
 
 class _ConstantControl:
@@ -89,9 +98,10 @@ class _ConstantControl:
 def _through_unet(run: Run, push: Tensor, prompt: list[dict[str, Any]], x: Tensor, sigma: Tensor) -> Tensor:
     constants = {entry["control"]: _ConstantControl(entry["control"]) for entry in prompt if entry.get("control")}
     prompt = [entry | {"control": constants.get(entry.get("control"))} for entry in prompt]
+    options = run.options_with(**{GRADIENT_ONLY: True})
     with differentiating():
         x = x.clone().requires_grad_()
-        (latent,) = comfy.samplers.calc_cond_batch(run.guider.inner_model, [prompt], x, sigma, run.options)
+        (latent,) = comfy.samplers.calc_cond_batch(run.guider.inner_model, [prompt], x, sigma, options)
         return pull_back(push, latent, x)
 
 
@@ -115,10 +125,8 @@ def _pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, laten
         return {deep: _push(terms, wanted[deep], latent, picture) for deep, terms in groups.items()}
 
 
-def _program(run: Run, stages: tuple[_GuidanceStage, ...]) -> Program:
+def _program(run: Run, stages: tuple[_GuidanceStage, ...], networks: list[nn.Module]) -> Program:
     decoder = stages[0].patch.decoder
-    # At every step, because a node that loads a model in mid-run may move these.
-    networks = [on_device(stage.patch.goal.network) for stage in stages] + decoder.own_networks()
     weights = addresses([weight for network in networks for weight in network.parameters()])
 
     def make() -> Program:
@@ -137,11 +145,13 @@ def _guide(args: dict[str, Any]) -> Tensor:
     stages = tuple(s for s in run.stages if isinstance(s, _GuidanceStage) and s.active()) if run else ()
     if run is None or not stages:
         return args["denoised"]
+    # At every step, because a node that loads a model in mid-run may move these.
+    judges, decoders = [on_device(s.patch.goal.network) for s in stages], stages[0].patch.decoder.own_networks()
     # The positive prompt's prediction: CFG's is exaggerated, and the negative one has no style.
-    latent, program = args["cond_denoised"], _program(run, stages)
+    latent, program = args["cond_denoised"], _program(run, stages, judges + decoders)
 
     def replayed() -> Any:
-        if not stages[0].patch.decoder.own_networks():
+        if not decoders:
             raise Declined("guidance decodes with the VAE, for want of TAESD")
         return run.fast.replay(program, latent)
 

@@ -6,6 +6,7 @@ import comfy.model_sampling
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.model_patcher import ModelPatcher
+from torch import nn
 
 Block = tuple[str, int]
 MIDDLE: Block = ("middle", 0)
@@ -41,6 +42,11 @@ def check_model(model: ModelPatcher) -> None:
             f"{type(model.model).__name__}{' with flow sampling' if flow else ''}. "
             "Load an SDXL or SD1.5 checkpoint."
         )
+
+
+def kernel_values(network: nn.Module) -> int:
+    """The size of all its convolutions' weights."""
+    return sum(m.weight.numel() for m in network.modules() if isinstance(m, nn.Conv2d) and hasattr(m, "weight"))
 
 
 class UNet:

@@ -59,15 +59,19 @@ def centre_crop(picture: Tensor, size: Sequence[int]) -> Tensor:
     return resize(picture[..., top : top + rows, left : left + columns], size)
 
 
+def square_count(size: Sequence[int]) -> int:
+    return min(MAX_CROPS, math.ceil(max(size) / min(size) - 0.05))
+
+
 def covering_squares(picture: Tensor, side: int) -> Tensor:
     """Evenly spaced squares that cover each picture: (images, squares, channels, side, side)."""
     ratio = max(picture.shape[-2:]) / min(picture.shape[-2:])
-    count = min(MAX_CROPS, math.ceil(ratio - 0.05))
+    count = square_count(picture.shape[-2:])
     # Up to a twentieth too long, or longer than all the squares, is squeezed in.
     length = round(side * min(ratio, count))
     axis = -1 if picture.shape[-1] > picture.shape[-2] else -2
     picture = resize(picture, (side, length) if axis == -1 else (length, side))
-    starts = torch.linspace(0, length - side, count).round().int().tolist()
+    starts = [round(i * (length - side) / max(count - 1, 1)) for i in range(count)]
     return torch.stack([picture.narrow(axis, start, side) for start in starts], 1)
 
 

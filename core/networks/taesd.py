@@ -1,16 +1,12 @@
 """TAESD's decoder: sampler-space latents in, pictures in about [0, 1] out."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .files import Tensors, filled, under
+from .frozen import Conv3x3, InPlaceReLU
 
 WIDTH = 64
-
-
-def _conv(inputs: int = WIDTH, outputs: int = WIDTH, bias: bool = True) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
 
 
 class _SoftClamp(nn.Module):
@@ -22,18 +18,20 @@ class _SoftClamp(nn.Module):
 class _Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv = nn.Sequential(_conv(), nn.ReLU(inplace=True), _conv(), nn.ReLU(inplace=True), _conv())
+        first, second, third = (Conv3x3(WIDTH, WIDTH) for _ in range(3))
+        self.conv, self.relu = nn.Sequential(first, InPlaceReLU(), second, InPlaceReLU(), third), InPlaceReLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x + self.conv(x), inplace=True)
+        return self.relu(self.conv(x).add_(x))
 
 
 class TinyDecoder(nn.Sequential):
     def __init__(self) -> None:
-        layers: list[nn.Module] = [_SoftClamp(), _conv(4), nn.ReLU()]
+        layers: list[nn.Module] = [_SoftClamp(), Conv3x3(4, WIDTH), InPlaceReLU()]
         for _ in range(3):
-            layers += [_Residual(), _Residual(), _Residual(), nn.Upsample(scale_factor=2), _conv(bias=False)]
-        super().__init__(*layers, _Residual(), _conv(outputs=3))
+            layers += [_Residual(), _Residual(), _Residual()]
+            layers += [nn.Upsample(scale_factor=2), Conv3x3(WIDTH, WIDTH, bias=False)]
+        super().__init__(*layers, _Residual(), Conv3x3(WIDTH, 3))
 
 
 def build_decoder(tensors: Tensors) -> TinyDecoder:

@@ -8,11 +8,12 @@ import torch
 from comfy.cli_args import args
 from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
-from torch import nn
+from torch import Tensor, nn
 
 from ..log import KEY
 
 SWITCH = "INSTANTSTYLE_PLUS_FAST"
+GRADIENT_ONLY = "instantstyle_plus_gradient_only"  # a transformer option: the call's value is not read
 EXACT_ATTENTION = ("attention_pytorch", "attention_xformers", "attention_flash")
 HOST_PACKAGES = ("comfy.", "torch.")
 # Transformer options that the UNet only passes on to patches.
@@ -53,10 +54,12 @@ def check_sampling(guider: Any) -> None:
         raise Declined("ComfyUI is set to Sage, split or quad attention")
 
 
-def check_call(options: dict[str, Any]) -> None:
+def check_call(x: Tensor, options: dict[str, Any]) -> None:
+    if x.requires_grad and GRADIENT_ONLY not in options:
+        raise Declined("another node takes a gradient through the UNet")
     for name, value in options.items():
         empty = isinstance(value, dict) and not any(value.values())
-        if name not in (*FOR_PATCHES, KEY) and not empty:
+        if name not in (*FOR_PATCHES, KEY, GRADIENT_ONLY) and not empty:
             raise Declined(f"another node patches the UNet ({name})")
 
 

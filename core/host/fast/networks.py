@@ -31,14 +31,14 @@ def _program(
     fast.once("sampling", partial(check_sampling, fast.guider))
     weights, addresses = fast.weights(network, context)
     key = network, call, function, context.shape
-    if key not in fast.known or not torch.equal(fast.known[key][0], context):
+    if key not in fast.prompted or not torch.equal(fast.prompted[key][0], context):
         text = {
             name: F.linear(context, *weights[layer])
             for name, layer in fast.once(network, partial(text_projections, network)).items()
         }
         on_fused = partial(_on_fused_layers, function, network, weights, differentiable)
-        fast.known[key] = context.clone(), Program((function, addresses), on_fused, (text, constants()))
-    return fast.known[key][1]
+        fast.prompted[key] = context.clone(), Program((function, addresses), on_fused, (text, constants()))
+    return fast.prompted[key][1]
 
 
 def _on_fused_layers(
@@ -67,11 +67,13 @@ def _unet_gradient(network: Any, edits: Any, push: Tensor, x: Tensor, t: Tensor,
         return torch.autograd.grad(_unet(network, edits, x, t, y, control, sparing_skips({})), x, push)[0]
 
 
-class _WithGradient(torch.autograd.Function):
+class _GradientOnly(torch.autograd.Function):
+    """Zeros, with the UNet's gradient. What the host then makes of them is linear, so their value has no bearing."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, value: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, channels: int, gradient: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.gradient = gradient
-        return value.clone()
+        return torch.zeros_like(x[:, :channels])
 
     @staticmethod
     def backward(ctx: Any, *pushes: Tensor) -> Any:
@@ -84,7 +86,7 @@ def unet(
 ) -> Tensor:  # fmt: skip
     if not all(isinstance(edit, Recordable) for stage in edits for edit in stage.values()):
         raise Declined("Ctrl-X, StyleAligned and the reference modes change the UNet at every step")
-    check_call(options | kwargs)
+    check_call(x, options | kwargs)
 
     def constants() -> Any:
         return [{site: (edit.function, edit.constants) for site, edit in stage.items()} for stage in edits if stage]
@@ -93,11 +95,10 @@ def unet(
     call = tuple(options.get("uuids", ())), *(id(stage) for stage in edits if stage)
     inputs = x.detach(), t, y, control
     with torch.inference_mode():
-        value = fast.replay(_program(fast, network, call, context, _unet, constants), *inputs)
         if not x.requires_grad:
-            return value
+            return fast.replay(_program(fast, network, call, context, _unet, constants), *inputs)
         program = _program(fast, network, call, context, _unet_gradient, constants, differentiable=True)
-    return _WithGradient.apply(x, value, lambda push: fast.replay(program, push, *inputs))
+    return _GradientOnly.apply(x, network.out_channels, lambda push: fast.replay(program, push, *inputs))
 
 
 def _controlnet(network: Any, constants: Any, inputs: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import comfy.model_management as mm
@@ -11,12 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from ..log import logger
+from ..unet import kernel_values
 from .conditions import Declined, check_device
 from .graphs import Program
 from .shelf import shelf_of
-from .weights import Weights, copied_values, held, layers_of
+from .weights import Weights, held, layers_of
 
 VALUES_PER_LATENT_PIXEL = 16_000  # the peak of one row's activations
+
+
+def activation_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """For latents of this shape under two prompts."""
+    return dtype.itemsize * VALUES_PER_LATENT_PIXEL * 2 * shape[0] * math.prod(shape[2:])
 
 
 @cache
@@ -28,27 +34,29 @@ class FastPath:
     def __init__(self, guider: Any, shape: Sequence[int], extra_bytes: Callable[[], int]) -> None:
         self.guider, self.shape, self.extra_bytes = guider, shape, extra_bytes
         self.device: torch.device = guider.model_patcher.load_device
-        self.known: dict[Hashable, Any] = {}
+        self.usable: bool | None = None  # settled at the first attempt, once the host has loaded the models
+        self.prompted: dict[Hashable, tuple[Tensor, Program]] = {}  # each call's last prompt, and its program
+        self._made: dict[Hashable, Any] = {}
         self.holds = ExitStack()
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """What `make` gives, or its refusal, for the rest of the run."""
-        if key not in self.known:
+        if key not in self._made:
             try:
-                self.known[key] = make()
+                self._made[key] = make()
             except Declined as declined:
-                self.known[key] = Declined(*declined.args)
-        if isinstance(self.known[key], Declined):
-            raise Declined(*self.known[key].args)
-        return self.known[key]
+                self._made[key] = Declined(*declined.args)
+        if isinstance(self._made[key], Declined):
+            raise Declined(*self._made[key].args)
+        return self._made[key]
 
     def _has_room(self) -> bool:
         """Held weights and a graph's memory are out of the host's reach, so everything must fit at once."""
         model = self.guider.model_patcher
-        models, size = {model, *getattr(self.guider, "loaded_models", ())}, model.model_dtype().itemsize
+        models, dtype = {model, *getattr(self.guider, "loaded_models", ())}, model.model_dtype()
         needed = sum(m.model_size() - m.loaded_size() for m in models) + self.extra_bytes()
-        needed += size * sum(copied_values(m.model) for m in models)
-        needed += size * VALUES_PER_LATENT_PIXEL * 2 * self.shape[0] * math.prod(self.shape[2:])
+        needed += dtype.itemsize * sum(kernel_values(m.model) for m in models)
+        needed += activation_bytes(self.shape, dtype)
         others = [m for m in mm.loaded_models() if m is not None and m.load_device == self.device and m not in models]
         evictable = sum(m.loaded_size() for m in others if getattr(m, "is_dynamic", bool)())
         return needed + mm.extra_reserved_memory() <= mm.get_free_memory(self.device) + evictable
@@ -79,28 +87,30 @@ class FastPath:
     def attempt(self, work: Callable[[], Any]) -> Any:
         """What `work` gives, or None where the caller must run eagerly."""
         try:
-            self.once("device", partial(check_device, self.device))
-            self.once("usable", self._check_room)
-            return work()
+            if self.usable is None:
+                self.usable = False
+                check_device(self.device)
+                self._check_room()
+                self.usable = True
+            return work() if self.usable else None
         except Declined as declined:
             _log_once(str(declined))
         except RuntimeError as error:  # out of memory, or a kernel that this card or driver lacks
-            reason = "it failed: " + str(error).partition("\n")[0]
-            _log_once(reason)
+            _log_once("it failed: " + str(error).partition("\n")[0])
             logger.debug("The fast path failed.", exc_info=True)
             self._release()
             shelf_of(self.device).model.clear()
-            self.known["usable"] = Declined(reason)
+            self.usable = False
         return None
 
     def _release(self) -> None:
         self.holds.close()
-        self.known.clear()
+        self.prompted.clear()
+        self._made.clear()
 
     def close(self) -> None:
-        used = self.known.get("usable", False) is None
         self._release()
-        if used:
+        if self.usable:
             shelf_of(self.device).keep_if_room()
 
 

@@ -49,10 +49,6 @@ def layers_of(network: nn.Module) -> list[nn.Module]:
     return layers
 
 
-def copied_values(network: nn.Module) -> int:
-    return sum(m.weight.numel() for m in network.modules() if isinstance(m, nn.Conv2d) and hasattr(m, "weight"))
-
-
 def held(layers: list[nn.Module], like: Tensor, copies: dict[Any, Tensor], holds: ExitStack) -> Weights:
     """Large matrices stay where the host has them. The rest is written to `copies`, kernels channels-last."""
     targets, sources = [], []

@@ -1,0 +1,46 @@
+"""Layers that keep only what a gradient with respect to their input needs: a byte for each ReLU's value."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return F.conv2d(x, weight, bias, padding=1)
+
+    @staticmethod
+    def backward(ctx: Any, *pushes: Tensor) -> Any:
+        return F.conv_transpose2d(pushes[0], ctx.weight, padding=1), None, None
+
+
+class _Rectify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.relu_().bool())
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *pushes: Tensor) -> Tensor:
+        # CPUs convert bytes faster than booleans.
+        return ctx.saved_tensors[0].view(torch.uint8).to(pushes[0].dtype).mul_(pushes[0])
+
+
+class Conv3x3(nn.Conv2d):
+    """PyTorch's keeps its input, even when no weight needs a gradient."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if self.weight.requires_grad else _Convolve.apply(x, self.weight, self.bias)
+
+
+class InPlaceReLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Rectify.apply(x)

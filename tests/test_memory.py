@@ -1,0 +1,131 @@
+"""The room asked of the host, against the tensors that the work makes at full size. They have shapes but no values."""
+
+import weakref
+from types import SimpleNamespace
+
+import comfy.ops
+import pytest
+import torch
+import torch.nn.functional as F
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.model_patcher import ModelPatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from instantstyle_plus.core.host import autograd, decoders, goals, guidance
+from instantstyle_plus.core.host.fast import layers, networks, path, weights
+from instantstyle_plus.core.methods.guidance import pull_back
+from instantstyle_plus.core.networks.csd import CSD
+from instantstyle_plus.core.networks.taesd import TinyDecoder
+from instantstyle_plus.core.networks.vgg import VGG
+
+GIB, HALF, CPU = 2**30, torch.bfloat16, torch.device("cpu")
+SHARED = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "use_spatial_transformer": True}
+UNETS = {
+    "SDXL": {
+        "channel_mult": [1, 2, 4], "num_res_blocks": [2] * 3, "num_head_channels": 64, "context_dim": 2048,
+        "transformer_depth": [0, 0, 2, 2, 10, 10], "transformer_depth_output": [0] * 3 + [2] * 3 + [10] * 3,
+        "transformer_depth_middle": 10, "use_linear_in_transformer": True,
+    },
+    "SD1.5": {
+        "channel_mult": [1, 2, 4, 4], "num_res_blocks": [2] * 4, "num_heads": 8, "context_dim": 768,
+        "transformer_depth": [1] * 6 + [0] * 2, "transformer_depth_output": [1] * 9 + [0] * 3,
+        "transformer_depth_middle": 1,
+    },
+}  # fmt: skip
+
+
+def storages(tree):
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Peak(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.bytes = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result, given = function(*args, **kwargs or {}), storages((args, kwargs))
+        self.live.update({made: made.nbytes() for made in storages(result) if made not in given})
+        self.bytes = max(self.bytes, sum(self.live.values()))
+        return result
+
+
+def peak_of(work, *args):
+    with Peak() as peak:
+        work(*args)
+    print(f"{peak.bytes / GIB:.2f} GiB", end=" ")
+    return peak.bytes
+
+
+@pytest.fixture(autouse=True)
+def without_values(monkeypatch):
+    monkeypatch.setattr(goals, "loaded", lambda patcher: patcher.model)  # there is nothing to move
+    with torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
+        yield
+
+
+def held(kind, dtype, *args):
+    torch.set_default_dtype(dtype)
+    try:
+        return ModelPatcher(kind(*args).requires_grad_(False), CPU, CPU)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def guided(name, dtype, through_unet=False):
+    picture = torch.rand(1, 3, 512, 512)
+    if name == "CSD":
+        goal = goals.CSDGoal(held(CSD, dtype, 1024, 24, 14, 224, 768), [picture, None], [1, 0])
+    else:
+        matches = [goals.Match(picture, 1, [1] * 5, as_gram) for as_gram in (True, False)]
+        goal = goals.VGGGoal(held(VGG, dtype), matches, None, 0, None)
+    return guidance.GuidancePatch(goal, decoders._Tiny(held(TinyDecoder, dtype)), None, through_unet)
+
+
+def guidance_peak(patch, images, size):
+    terms = patch.goal.terms(SimpleNamespace(device=CPU, size=size))
+    latent = torch.rand(images, 4, size[0] // 8, size[1] // 8)
+    return peak_of(guidance._pushes, patch.decoder, {False: terms}, {False: [term.wanted for term in terms]}, latent)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize(("name", "images", "size"), [
+    ("CSD", 1, (1024, 1024)), ("CSD", 1, (256, 1024)), ("CSD", 4, (1152, 2016)), ("VGG", 1, (1024, 1024)),
+])  # fmt: skip
+def test_guidance_asks_for_what_it_takes_and_not_twice_that(name, images, size, dtype):
+    patch = guided(name, dtype)
+    peak = guidance_peak(patch, images, size)
+    assert peak < patch.memory(None, dtype, images, size) < 2 * peak
+    assert peak < 1.5 * GIB or size != (1024, 1024)
+
+
+def unet_and_inputs(family, rows, side):
+    unet = UNetModel(**SHARED, **UNETS[family], dtype=HALF, operations=comfy.ops.manual_cast).requires_grad_(False)
+    x, context = torch.rand(rows, 4, side // 8, side // 8), torch.rand(rows, 77, UNETS[family]["context_dim"])
+    return unet, x.to(HALF), torch.ones(rows), context.to(HALF)
+
+
+@pytest.mark.parametrize(("family", "side"), [("SDXL", 1024), ("SDXL", 512), ("SD1.5", 512), ("SD1.5", 1024)])
+def test_the_gradient_through_streamed_weights_fits_the_room_asked(family, side):
+    unet, x, t, context = unet_and_inputs(family, 1, side)
+    for layer in weights.layers_of(unet):
+        layer.weight_function = [torch.Tensor.detach]
+
+    def gradient():
+        with autograd.differentiating(), autograd.differentiable(unet, {}) as options:
+            source = x.clone().requires_grad_()
+            pull_back(x, unet(source, t, context, None, None, options), source)
+
+    assert peak_of(gradient) < guided("CSD", HALF, True).memory(unet, HALF, 1, (side, side)) < 4 * GIB
+
+
+@pytest.mark.parametrize(("family", "side"), [("SDXL", 1024), ("SD1.5", 512)])
+def test_the_fast_paths_gradient_fits_the_room_that_it_looks_for(family, side):
+    unet, x, t, context = unet_and_inputs(family, 1, side)
+    own = {layer: (layer.weight, layer.bias) for layer in weights.layers_of(unet)}
+    text = {name: F.linear(context, *own[layer]) for name, layer in layers.text_projections(unet).items()}
+    peak = peak_of(networks._on_fused_layers, networks._unet_gradient, unet, own, True, (text, []), x, x, t, None, None)
+    room = guided("CSD", HALF, True).memory(unet, HALF, 1, (side, side)) + path.activation_bytes(x.shape, HALF)
+    assert peak < min(room, 4 * GIB)
