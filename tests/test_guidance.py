@@ -75,6 +75,13 @@ def test_the_gradient_through_the_unet(mini, taesd):
     assert_is_gradient(found, lambda x: loss(denoised(styled, x, cfg=1)), X)
 
 
+def test_goals_with_and_without_the_unet_add_up(mini):
+    deep = csd_guided(mini, through_unet=True)
+    both = csd_guided(mini, deep, style=picture("waves"))
+    apart = push(deep, mini.model) + push(csd_guided(mini, style=picture("waves")), mini.model)
+    assert error(push(both, mini.model), apart) < 1e-3
+
+
 def test_a_controlnet_is_a_constant_of_the_unet_gradient(mini, taesd, monkeypatch):
     prompts, loss = mini.tiled(picture("cat", 64, 96), strength=1), csd_loss(mini, taesd, picture("mosaic", 96, 160))
     found = push(csd_guided(mini, through_unet=True), mini.model, prompts=prompts)
@@ -124,10 +131,18 @@ def test_weights_streamed_through_one_reused_buffer_give_the_same_gradient(mini,
     assert error(push(guided, model), expected) < 1e-4
 
 
-def test_each_image_of_a_batch_follows_its_own_style(mini):
-    styles = [picture("mosaic"), picture("waves")]
-    together = push(csd_guided(mini, style=torch.cat(styles)), mini.model, X.repeat(2, 1, 1, 1))
-    assert error(together[1:], push(csd_guided(mini, style=styles[1]), mini.model)) < 1e-2
+@pytest.mark.parametrize("goal", ["CSD", "VGG"])
+def test_each_image_of_a_batch_follows_its_own_style(mini, vgg, goal):
+    def guided(style):
+        if goal == "CSD":
+            return csd_guided(mini, style=style)
+        pictures = {"style": style, "content": picture("cat"), "content_strength": 0.1, "latent_strength": 0.1}
+        return isp.VGGGuidance(model=mini.model, vgg=vgg, vae=mini.vae, **pictures)
+
+    styles, x = [picture(name) for name in ("mosaic", "waves", "strokes") * 2], noise(6, 4, 8, 12) * 1.6
+    together = push(guided(torch.cat(styles)), mini.model, x)  # more than are judged at once
+    for i in (1, 5):
+        assert error(together[i : i + 1], push(guided(styles[i]), mini.model, x[i : i + 1])) < 2e-2
 
 
 def test_the_sampler_guides_as_the_node_does(mini):

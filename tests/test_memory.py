@@ -1,12 +1,15 @@
 """The room asked of the host, against the tensors that the work makes at full size. They have shapes but no values."""
 
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import comfy.ops
 import pytest
 import torch
 import torch.nn.functional as F
+from comfy.latent_formats import SDXL
+from comfy.ldm.modules.diffusionmodules.model import Decoder
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.model_patcher import ModelPatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -92,13 +95,23 @@ def guidance_peak(patch, images, size):
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
 @pytest.mark.parametrize(("name", "images", "size"), [
-    ("CSD", 1, (1024, 1024)), ("CSD", 1, (256, 1024)), ("CSD", 4, (1152, 2016)), ("VGG", 1, (1024, 1024)),
+    ("CSD", 1, (1024, 1024)), ("CSD", 1, (256, 1024)), ("CSD", 1, (1152, 2016)), ("VGG", 1, (1024, 1024)),
+    ("CSD", 3, (1024, 1024)), ("VGG", 5, (512, 512)),
 ])  # fmt: skip
 def test_guidance_asks_for_what_it_takes_and_not_twice_that(name, images, size, dtype):
     patch = guided(name, dtype)
     peak = guidance_peak(patch, images, size)
     assert peak < patch.memory(None, dtype, images, size) < 2 * peak
     assert peak < 1.5 * GIB or size != (1024, 1024)
+
+
+def test_guidance_through_the_vae_fits_the_room_asked():
+    shape = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+    network = held(lambda: Decoder(**shape, out_ch=3, in_channels=3, z_channels=4), HALF).model
+    network.decode = network.forward
+    vae = SimpleNamespace(first_stage_model=network, vae_dtype=HALF)
+    patch = replace(guided("CSD", HALF), decoder=decoders._Full(vae, SDXL()))
+    assert guidance_peak(patch, 1, (1024, 1024)) < patch.memory(None, HALF, 1, (1024, 1024))
 
 
 def unet_and_inputs(family, rows, side):

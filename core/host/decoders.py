@@ -52,7 +52,7 @@ class _Full:
         return self.vae.patcher
 
     def memory(self, pixels: int) -> int:
-        return 2500 * pixels * self.vae.vae_dtype.itemsize
+        return 2800 * pixels * self.vae.vae_dtype.itemsize
 
     def own_networks(self) -> list[nn.Module]:
         return []

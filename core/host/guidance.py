@@ -10,9 +10,10 @@ import comfy.samplers
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..methods.guidance import ascent, pull_back
-from ..methods.pairing import BatchSize
+from ..methods.pairing import BatchSize, part_of
 from .autograd import differentiating
 from .decoders import Decoder
 from .fast.conditions import GRADIENT_ONLY, Declined
@@ -24,6 +25,12 @@ from .unet import kernel_values
 from .wrappers import attach
 
 UNET_VALUES_PER_PIXEL = 800  # the peak of a backward pass
+PIXELS_AT_ONCE, IMAGES_AT_ONCE = 2**20, 4  # enough to keep a GPU busy
+
+
+def _at_once(pixels: int) -> int:
+    """How many images of a batch are decoded and judged together."""
+    return min(max(PIXELS_AT_ONCE // pixels, 1), IMAGES_AT_ONCE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Term:
     """Losses of the decoded picture or of the latent, with a strength for each."""
 
     losses: Callable[[Any, Tensor], Sequence[Tensor]]  # of `wanted` and a batch
-    wanted: Any  # every tensor that the losses read, but for the goal's network
+    wanted: Any  # every tensor that the losses read but the goal's network, with a row for each image or one for all
     settings: Hashable  # all else that they depend on
     strengths: tuple[float, ...]
     of_latent: bool = False
@@ -67,7 +74,7 @@ class GuidancePatch(Patch):
 
     def memory(self, unet: nn.Module, dtype: torch.dtype, images: int, size: Sequence[int]) -> int:
         pixels = math.prod(size)
-        needed = images * (self.goal.memory(size) + self.decoder.memory(pixels))
+        needed = min(images, _at_once(pixels)) * (self.goal.memory(size) + self.decoder.memory(pixels))
         if self.through_unet:  # kernels that the host streams are copied for the backward pass
             needed += dtype.itemsize * (images * UNET_VALUES_PER_PIXEL * pixels + kernel_values(unet))
         return needed
@@ -105,7 +112,7 @@ def _through_unet(run: Run, push: Tensor, prompt: list[dict[str, Any]], x: Tenso
         return pull_back(push, latent, x)
 
 
-def _push(terms: list[Term], wanted: list[Any], latent: Tensor, picture: Tensor | None) -> Tensor:
+def _push(terms: list[Term], wanted: list[Any], latent: Tensor, picture: Tensor | None, again: bool) -> Tensor:
     push, on_picture = torch.zeros_like(latent), []
     for term, targets in zip(terms, wanted, strict=True):
         if picture is None or term.of_latent:
@@ -113,16 +120,25 @@ def _push(terms: list[Term], wanted: list[Any], latent: Tensor, picture: Tensor 
         else:
             on_picture.append(ascent(partial(term.losses, targets), term.strengths, picture))
     if picture is not None and on_picture:
-        push += pull_back(torch.stack(on_picture).sum(0), picture, latent)
+        push += pull_back(torch.stack(on_picture).sum(0), picture, latent, again)
     return push
 
 
-def _pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, latent: Tensor) -> dict[bool, Tensor]:
+def _part_pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, latent: Tensor) -> dict[bool, Tensor]:
     """A push for each group of terms, from one decode."""
     with differentiating():
         latent = latent.clone().requires_grad_()
         picture = None if all(term.of_latent for terms in groups.values() for term in terms) else decoder(latent)
-        return {deep: _push(terms, wanted[deep], latent, picture) for deep, terms in groups.items()}
+        return {deep: _push(terms, wanted[deep], latent, picture, len(groups) > 1) for deep, terms in groups.items()}
+
+
+def _pushes(decoder: Decoder, groups: dict[bool, list[Term]], wanted: Any, latent: Tensor) -> dict[bool, Tensor]:
+    """The same for a batch of any length, in the memory of a few images."""
+    step, parts = _at_once(64 * latent.shape[2:].numel()), []
+    for start in range(0, len(latent), step):
+        own = partial(part_of, slice(start, start + step))
+        parts.append(_part_pushes(decoder, groups, tree_map_only(Tensor, own, wanted), own(latent)))
+    return {deep: torch.cat([part[deep] for part in parts]) for deep in groups}
 
 
 def _program(run: Run, stages: tuple[_GuidanceStage, ...], networks: list[nn.Module]) -> Program:

@@ -21,10 +21,10 @@ def ascent(losses: Losses, strengths: Sequence[float], x: Tensor) -> Tensor:
     return total
 
 
-def pull_back(push: Tensor, output: Tensor, source: Tensor) -> Tensor:
-    """Carry a push on `output` back to `source` by the chain rule, keeping its size."""
+def pull_back(push: Tensor, output: Tensor, source: Tensor, again: bool = False) -> Tensor:
+    """Carry a push on `output` back to `source` by the chain rule, keeping its size. Only `again` keeps the graph."""
     # At unit size the backward pass does not underflow in half precision.
-    (gradient,) = torch.autograd.grad(output, source, unit_rms(push).to(output.dtype), retain_graph=True)
+    (gradient,) = torch.autograd.grad(output, source, unit_rms(push).to(output.dtype), retain_graph=again)
     return unit_rms(gradient.float()) * rms(push)
 
 

@@ -22,3 +22,8 @@ def paired_count(sizes: Iterable[BatchSize]) -> int:
 
 def repeated(batch: Tensor, count: int) -> Tensor:
     return batch.expand(count, *batch.shape[1:])
+
+
+def part_of(images: slice, batch: Tensor) -> Tensor:
+    """What pairs with those images."""
+    return batch if len(batch) == 1 else batch[images]
