@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import comfy.ops
 import pytest
 import torch
-import torch.nn.functional as F
 from comfy.latent_formats import SDXL
 from comfy.ldm.modules.diffusionmodules.model import Decoder
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
@@ -16,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from instantstyle_plus.core.host import autograd, decoders, goals, guidance
-from instantstyle_plus.core.host.fast import layers, networks, path, weights
+from instantstyle_plus.core.host import autograd, decoders, goals, guidance, prompts
+from instantstyle_plus.core.host.fast import networks, path, weights
 from instantstyle_plus.core.methods.guidance import pull_back
 from instantstyle_plus.core.networks.csd import CSD
 from instantstyle_plus.core.networks.taesd import TinyDecoder
@@ -123,7 +122,7 @@ def unet_and_inputs(family, rows, side):
 @pytest.mark.parametrize(("family", "side"), [("SDXL", 1024), ("SDXL", 512), ("SD1.5", 512), ("SD1.5", 1024)])
 def test_the_gradient_through_streamed_weights_fits_the_room_asked(family, side):
     unet, x, t, context = unet_and_inputs(family, 1, side)
-    for layer in weights.layers_of(unet):
+    for layer in unet.modules():
         layer.weight_function = [torch.Tensor.detach]
 
     def gradient():
@@ -138,7 +137,7 @@ def test_the_gradient_through_streamed_weights_fits_the_room_asked(family, side)
 def test_the_fast_paths_gradient_fits_the_room_that_it_looks_for(family, side):
     unet, x, t, context = unet_and_inputs(family, 1, side)
     own = {layer: (layer.weight, layer.bias) for layer in weights.layers_of(unet)}
-    text = {name: F.linear(context, *own[layer]) for name, layer in layers.text_projections(unet).items()}
+    text = [layer(context) for layer in prompts.projections(unet)]
     peak = peak_of(networks._on_fused_layers, networks._unet_gradient, unet, own, True, (text, []), x, x, t, None, None)
     room = guided("CSD", HALF, True).memory(unet, HALF, 1, (side, side)) + path.activation_bytes(x.shape, HALF)
     assert peak < min(room, 4 * GIB)

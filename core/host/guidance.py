@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from ..methods.guidance import ascent, pull_back
 from ..methods.pairing import BatchSize, part_of
 from .autograd import differentiating
+from .conditions import GRADIENT_ONLY, Declined
 from .decoders import Decoder
-from .fast.conditions import GRADIENT_ONLY, Declined
 from .fast.graphs import Program
 from .fast.path import addresses
 from .memory import on_device

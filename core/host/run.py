@@ -17,6 +17,7 @@ from ..methods.pairing import BatchSize
 from .edits import Edits, Options
 from .fast.path import FastPath
 from .log import KEY, logger
+from .prompts import Prompts
 from .rows import Rows
 from .unet import UNet
 
@@ -88,6 +89,7 @@ class Run:
         self.sigma = self.sigmas[0]
         self.options: Options = {}  # the model options of the evaluation under way
         self.stages: list[Stage] = []
+        self.prompts = Prompts(guider)
         self.fast = FastPath(guider, noise.shape, lambda: self.memory)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Run":

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from ..methods.pictures import resize
 from .edits import Options, frozen
 from .fast import networks
 from .limits import check_enough_latents
+from .prompts import reusing
 from .rows import Rows
 from .run import Run, Span, run_of, warn_idle
 
@@ -52,11 +54,15 @@ class _StandIn:
     def __call__(self, **inputs: Any) -> Any:
         if not self.constants:
             self.constants.update(_hint_results(self.network, inputs["hint"]))
-        fast = self.run and self.run.fast
-        if fast and (out := fast.attempt(partial(networks.controlnet, fast, self.network, self.constants, **inputs))):
-            return out
-        with frozen(self.network, self.constants):
-            return self.network(**inputs)
+        run, network, constants = self.run, self.network, self.constants
+        with ExitStack() as stack:
+            if run:
+                project = partial(run.prompts.projected, network, id(constants), inputs["context"])
+                if out := run.fast.attempt(partial(networks.controlnet, run.fast, network, project, constants, inputs)):
+                    return out
+                stack.enter_context(reusing(project, inputs["context"]))
+            stack.enter_context(frozen(network, constants))
+            return network(**inputs)
 
 
 class _Fitted:

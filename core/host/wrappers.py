@@ -18,6 +18,7 @@ from .edits import Options, bound
 from .fast import networks
 from .limits import NOISY_ALREADY, NOISY_DEVIATION, check_enough_latents, check_size, deviation
 from .log import KEY, logger
+from .prompts import reusing
 from .run import EDITOR, Patch, Run, StopUNet, run_of
 from .unet import check_model
 
@@ -118,6 +119,7 @@ def _load_models(executor: Any, model: ModelPatcher, shape: Sequence[int], conds
 def _evaluate(executor: Any, x: Tensor, sigma: Tensor, model_options: Options, *args: Any, **kwargs: Any) -> Tensor:
     run = model_options["transformer_options"][KEY]
     run.sigma, run.options = float(sigma[0]), model_options
+    run.prompts.next_step()
     for stage in run.stages:
         stage.before_step(x)
     denoised = executor(x, sigma, model_options, *args, **kwargs)
@@ -136,14 +138,13 @@ def _call_unet(
             "Use KSampler, SamplerCustom or the Guided KSampler."
         )
     edits, network = options.get(EDITOR, run.edits)(run.rows(x, options)), run.unet.network
-    replayed = run.fast.attempt(
-        partial(networks.unet, run.fast, network, edits, x, t, context, y, control, options, **kwargs)
-    )
+    project = partial(run.prompts.projected_for_unet, network, x, context, options | kwargs)
+    replayed = run.fast.attempt(partial(networks.unet, run.fast, network, project, edits, x, t, y, control))
     if replayed is not None:
         return replayed
     try:
         prepared = differentiable(network, options) if x.requires_grad else nullcontext(options)
-        with prepared as options, bound(edits, options) as edited:
+        with reusing(project, context), prepared as options, bound(edits, options) as edited:
             return executor(x, t, context, y, control, edited, **kwargs)
     except StopUNet:
         return torch.zeros_like(x[:, : run.noise.shape[1]])

@@ -84,7 +84,7 @@ def instrument():
     graphs._copy = partial(copy_or_fail, graphs._copy)
     if mm.get_torch_device().type == "cpu":
         ours("host.fast.shelf").Recorder = TapeRecorder
-        ours("host.fast.path").check_device = lambda _: ours("host.fast.conditions").check_switch()
+        ours("host.fast.path").check_device = lambda _: ours("host.conditions").check_switch()
         kernels = ours("methods.kernels")
         kernels.gelu_gate = lambda values, gates: values * F.gelu(gates)
         kernels.group_norm = lambda *args, silu: (F.silu if silu else torch.clone)(F.group_norm(*args))

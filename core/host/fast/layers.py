@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from comfy.ldm.modules.attention import GEGLU, CrossAttention, SpatialTransformer
+from comfy.ldm.modules.attention import GEGLU, SpatialTransformer
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -83,14 +83,3 @@ def fused(network: nn.Module, weights: Weights, differentiable: bool = False) ->
         for module, edit in _fused(network, weights, differentiable).items():
             stack.enter_context(edited_forward(module, edit))
         yield
-
-
-def text_projections(network: nn.Module) -> dict[str, nn.Module]:
-    """The layers that read nothing but the prompt."""
-    attentions = [(name, m) for name, m in network.named_modules() if isinstance(m, CrossAttention)]
-    return {
-        f"{name}.{part}": getattr(m, part)
-        for name, m in attentions
-        if name.endswith("attn2")
-        for part in ("to_k", "to_v")
-    }

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...methods.tensors import recording_gradients
 from ..autograd import sparing_skips
-from ..edits import Options, Recordable, bound, frozen
-from .conditions import Declined, check_call, check_sampling
+from ..conditions import Declined, check_attention
+from ..edits import Recordable, bound, frozen
+from ..prompts import Project, Projected, giving, projections
 from .graphs import Program
-from .layers import fused, text_projections
+from .layers import fused
 from .path import FastPath
 from .weights import Weights
 
@@ -22,23 +22,19 @@ def _program(
     fast: FastPath,
     network: nn.Module,
     call: Hashable,
-    context: Tensor,
+    prompt: Projected,
     function: Callable[..., Any],
     constants: Callable[[], Any],
     differentiable: bool = False,
 ) -> Program:
-    """`function` on fused layers, with the prompt's keys and values made once. `call` names its constants."""
-    fast.once("sampling", partial(check_sampling, fast.guider))
-    weights, addresses = fast.weights(network, context)
-    key = network, call, function, context.shape
-    if key not in fast.prompted or not torch.equal(fast.prompted[key][0], context):
-        text = {
-            name: F.linear(context, *weights[layer])
-            for name, layer in fast.once(network, partial(text_projections, network)).items()
-        }
+    """`function` on fused layers. `call` names its constants."""
+    programs = fast.programs.setdefault(prompt, {})
+    if (call, function) not in programs:
+        check_attention()
+        weights, addresses = fast.weights(network, prompt.context)
         on_fused = partial(_on_fused_layers, function, network, weights, differentiable)
-        fast.prompted[key] = context.clone(), Program((function, addresses), on_fused, (text, constants()))
-    return fast.prompted[key][1]
+        programs[call, function] = Program((function, addresses), on_fused, (prompt.results, constants()))
+    return programs[call, function]
 
 
 def _on_fused_layers(
@@ -50,7 +46,7 @@ def _on_fused_layers(
     *inputs: Any,
 ) -> Any:
     text, own = constants
-    with fused(network, weights, differentiable), frozen(network, {f"{name}.forward": kv for name, kv in text.items()}):
+    with fused(network, weights, differentiable), giving(projections(network), text):
         return function(network, own, *inputs)
 
 
@@ -81,23 +77,22 @@ class _GradientOnly(torch.autograd.Function):
 
 
 def unet(
-    fast: FastPath, network: nn.Module, edits: list[Any], x: Tensor, t: Tensor, context: Tensor, y: Any,
-    control: Any, options: Options, **kwargs: Any,
-) -> Tensor:  # fmt: skip
+    fast: FastPath, network: Any, project: Project, edits: list[Any], x: Tensor, t: Tensor, y: Any, control: Any
+) -> Tensor:
     if not all(isinstance(edit, Recordable) for stage in edits for edit in stage.values()):
         raise Declined("Ctrl-X, StyleAligned and the reference modes change the UNet at every step")
-    check_call(x, options | kwargs)
+    prompt = project()
 
     def constants() -> Any:
         return [{site: (edit.function, edit.constants) for site, edit in stage.items()} for stage in edits if stage]
 
     # Stages keep their recordable edits for the run, so an id is not used twice.
-    call = tuple(options.get("uuids", ())), *(id(stage) for stage in edits if stage)
+    call = tuple(id(stage) for stage in edits if stage)
     inputs = x.detach(), t, y, control
     with torch.inference_mode():
         if not x.requires_grad:
-            return fast.replay(_program(fast, network, call, context, _unet, constants), *inputs)
-        program = _program(fast, network, call, context, _unet_gradient, constants, differentiable=True)
+            return fast.replay(_program(fast, network, call, prompt, _unet, constants), *inputs)
+        program = _program(fast, network, call, prompt, _unet_gradient, constants, differentiable=True)
     return _GradientOnly.apply(x, network.out_channels, lambda push: fast.replay(program, push, *inputs))
 
 
@@ -108,7 +103,8 @@ def _controlnet(network: Any, constants: Any, inputs: dict[str, Any]) -> Any:
 
 
 def controlnet(
-    fast: FastPath, network: nn.Module, constants: dict[str, Tensor], hint: Tensor, context: Tensor, **inputs: Any
+    fast: FastPath, network: nn.Module, project: Project, constants: dict[str, Tensor], inputs: dict[str, Any]
 ) -> dict[str, list[Tensor]]:
-    """`constants` are the results of the methods that read the hint."""
-    return fast.replay(_program(fast, network, id(constants), context, _controlnet, lambda: constants), inputs)
+    """`constants` are the results of the methods that read the hint, and belong to that prompt alone."""
+    varying = {name: value for name, value in inputs.items() if name not in ("hint", "context")}
+    return fast.replay(_program(fast, network, None, project(), _controlnet, lambda: constants), varying)

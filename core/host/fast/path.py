@@ -5,14 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import comfy.model_management as mm
 import torch
 from torch import Tensor, nn
 
+from ..conditions import Declined, Once, check_device
 from ..log import logger
+from ..prompts import Projected
 from ..unet import kernel_values
-from .conditions import Declined, check_device
 from .graphs import Program
 from .shelf import shelf_of
 from .weights import Weights, held, layers_of
@@ -35,20 +37,8 @@ class FastPath:
         self.guider, self.shape, self.extra_bytes = guider, shape, extra_bytes
         self.device: torch.device = guider.model_patcher.load_device
         self.usable: bool | None = None  # settled at the first attempt, once the host has loaded the models
-        self.prompted: dict[Hashable, tuple[Tensor, Program]] = {}  # each call's last prompt, and its program
-        self._made: dict[Hashable, Any] = {}
-        self.holds = ExitStack()
-
-    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """What `make` gives, or its refusal, for the rest of the run."""
-        if key not in self._made:
-            try:
-                self._made[key] = make()
-            except Declined as declined:
-                self._made[key] = Declined(*declined.args)
-        if isinstance(self._made[key], Declined):
-            raise Declined(*self._made[key].args)
-        return self._made[key]
+        self.once, self.holds = Once(), ExitStack()
+        self.programs: WeakKeyDictionary[Projected, dict[Hashable, Program]] = WeakKeyDictionary()
 
     def _has_room(self) -> bool:
         """Held weights and a graph's memory are out of the host's reach, so everything must fit at once."""
@@ -105,8 +95,8 @@ class FastPath:
 
     def _release(self) -> None:
         self.holds.close()
-        self.prompted.clear()
-        self._made.clear()
+        self.once.clear()
+        self.programs.clear()
 
     def close(self) -> None:
         self._release()

@@ -1,6 +1,7 @@
 """Keeping a network's weights at fixed addresses, which is where a replay reads them."""
 
 from contextlib import ExitStack
+from importlib.metadata import version
 from typing import Any
 
 import comfy.ops
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..autograd import ordinary
-from .conditions import Declined, check_module
+from ..conditions import Declined
+from ..prompts import projections
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 SMALL = 2**14  # values; dynamic VRAM moves small layers at every load
@@ -39,14 +41,18 @@ def _is_copied(layer: Any) -> bool:
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
+    """Those that a replay reads."""
     layers: list[nn.Module] = []
     for module in network.modules():
-        check_module(module)
         if isinstance(module, LAYERS) and type(module).__module__ == "comfy.ops":
             layers.append(module)
         elif module is not network and module._parameters:  # a union ControlNet's own is used only for constants
             raise Declined("the model has layers of an unknown kind")
-    return layers
+    # Before 0.3, dynamic VRAM does not count holds, so any eager use of a layer would end ours.
+    if any(hasattr(layer, "_v") for layer in layers) and version("comfy-aimdo").startswith(("0.0.", "0.1.", "0.2.")):
+        raise Declined("this ComfyUI's dynamic VRAM cannot hold weights in place")
+    unread = set(projections(network))
+    return [layer for layer in layers if layer not in unread]
 
 
 def held(layers: list[nn.Module], like: Tensor, copies: dict[Any, Tensor], holds: ExitStack) -> Weights:

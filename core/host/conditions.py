@@ -1,6 +1,7 @@
-"""When a replay is sure to do what the host would have done. Python does not run on replay."""
+"""When a kept result or a replay is sure to equal what the host would have computed."""
 
 import os
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import comfy.model_management as mm
@@ -10,7 +11,7 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from ..log import KEY
+from .log import KEY
 
 SWITCH = "INSTANTSTYLE_PLUS_FAST"
 GRADIENT_ONLY = "instantstyle_plus_gradient_only"  # a transformer option: the call's value is not read
@@ -22,7 +23,20 @@ AROUND_EACH_CALL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, Wrappers
 
 
 class Declined(Exception):
-    """The fast path cannot be used. The message completes "because ..."."""
+    """A shortcut cannot be taken. The message completes "because ..."."""
+
+
+class Once(dict[Hashable, Any]):
+    def __call__(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gave, or its refusal, the first time."""
+        if key not in self:
+            try:
+                self[key] = make()
+            except Declined as declined:
+                self[key] = Declined(*declined.args)
+        if isinstance(self[key], Declined):
+            raise Declined(*self[key].args)
+        return self[key]
 
 
 def check_switch() -> None:
@@ -40,16 +54,19 @@ def check_device(device: torch.device) -> None:
 
 def check_sampling(guider: Any) -> None:
     options, prompts = guider.model_options, [entry for prompt in guider.conds.values() for entry in prompt]
-    wrappers = options["transformer_options"].get("wrappers", {})
+    model, wrappers = guider.model_patcher, options["transformer_options"].get("wrappers", {})
     foreign = [
         key for kind in AROUND_EACH_CALL for key, found in wrappers.get(kind, {}).items() if found and key != KEY
     ]
     if foreign or "model_function_wrapper" in options:
         raise Declined("another node wraps the UNet")
-    if guider.model_patcher.hook_patches or any(entry.get("hooks") for entry in prompts):
+    if model.hook_patches or model.weight_wrapper_patches or any(entry.get("hooks") for entry in prompts):
         raise Declined("hooks may change the weights between steps")
     if "multigpu_clones" in options:
         raise Declined("the model runs on several GPUs")
+
+
+def check_attention() -> None:
     if attention.optimized_attention not in [getattr(attention, name) for name in EXACT_ATTENTION]:
         raise Declined("ComfyUI is set to Sage, split or quad attention")
 
