@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..core.host.limits import check_pictures
+from ..core.host.vae import round_trip
 from ..core.methods.colour import match_colours, with_colours_of, with_detail
 from ..core.methods.pairing import batch_sizes, paired_count, repeated
 from ..core.methods.pictures import MIN_SIDE, SIZE_STEP, resize, resize_mask, working_size
@@ -95,8 +96,7 @@ class FinishImage(Node):
         check_pictures("At the photo's size, image", count, shape)
         if vae is not None and detail:
             small = resize(photo, working)
-            through_vae = vae.decode(vae.encode(small.movedim(1, -1))).movedim(-1, 1).to(small)
-            image = with_detail(image, small, resize(through_vae, working), detail)
+            image = with_detail(image, small, resize(round_trip(vae, small), working), detail)
         if palette is not None and palette_strength:
             palette = resize(palette, working_size(palette.shape[2:], min(working)))
             matched = match_colours(image, palette, None if mask is None else resize_mask(mask, working))

@@ -118,6 +118,20 @@ def test_batches_pair_by_position_and_one_goes_with_all(mini):
             sample(model, *prompts)
 
 
+def test_a_repeated_photo_or_painting_passes_through_the_vae_once(mini, monkeypatch):
+    vae, passes = loaders.load_vae(), []
+    monkeypatch.setattr(vae, "encode", lambda pixels, encode=vae.encode: passes.append(1) or encode(pixels))
+
+    def job(photo, painting):
+        latent = sample(isp.SeedStrokes(model=mini.model, vae=vae, style=picture(painting)))
+        return latent, isp.FinishImage(image=picture("strokes"), photo=picture(photo), vae=vae)
+
+    first, again = job("cat", "waves"), job("cat", "waves")
+    assert len(passes) == 2
+    assert all(map(torch.equal, first, again))
+    assert not any(map(torch.equal, first, job("rocket", "mosaic")))
+
+
 def test_constants_are_computed_once_and_no_layer_reads_a_value_back(mini, monkeypatch):
     model, projections, encodings, reads = mini.styled(), [], [], []
     monkeypatch.setattr(adapter.Rows, "spread", lambda *a, f=adapter.Rows.spread: projections.append(1) or f(*a))

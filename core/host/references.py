@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import comfy.sampler_helpers
 import comfy.samplers
@@ -20,23 +19,18 @@ from .edits import Edits, Site
 from .rows import Rows
 from .run import EDITOR, Run, StopUNet
 from .unet import Layer
+from .vae import encoded
 
 Features = tuple[Tensor, ...]
 # (result, *arguments) of a site -> what to keep of it
 Probe = Callable[..., Features]
 # Settings that tie a prompt to a part of the output, which a reference does not have.
 _OUTPUT_ONLY = {"control", "area", "mask", "strength", "start_percent", "end_percent", "hooks", "gligen", "default"}
-# Each VAE's last picture and its latent: a queue of photos shares one painting.
-_LATEST: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def encode(run: Run, vae: Any, picture: Tensor) -> Tensor:
     """A picture as a sampler-space latent."""
-    known, latent = _LATEST.get(vae, (None, None))
-    if known is None or not torch.equal(known, picture):
-        latent = vae.encode(picture.movedim(1, -1)).float()
-        _LATEST[vae] = (picture, latent) if len(picture) == 1 else (None, None)
-    return run.model.get_model_object("latent_format").process_in(latent).to(run.device)
+    return run.model.get_model_object("latent_format").process_in(encoded(vae, picture)).to(run.device)
 
 
 def encode_for(run: Run, vae: Any, picture: Tensor) -> Tensor:
