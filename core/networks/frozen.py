@@ -15,7 +15,8 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *pushes: Tensor) -> Any:
-        return F.conv_transpose2d(pushes[0], ctx.weight, padding=1), None, None
+        push = pushes[0].contiguous(memory_format=torch.channels_last)  # as the forward pass was
+        return F.conv_transpose2d(push, ctx.weight, padding=1), None, None
 
 
 class _Rectify(torch.autograd.Function):
