@@ -56,7 +56,7 @@ def rig(
 ) -> Iterator[Rig]:
     folders = {m.directory: models / m.directory for m in MODELS.values()} if models else miniature_folders()
     on_cpu = models is None or not (torch.cuda.is_available() or torch.backends.mps.is_available())
-    flags = [flag for flag in flags if not (on_cpu and flag == "--highvram")] + ["--cpu"] * on_cpu
+    flags = [*flags] + ["--cpu"] * on_cpu
     switch = {"INSTANTSTYLE_PLUS_FAST": "0"} if eager else {}
     with private_host(folders, [ROOT, MINIATURE, METERS, *packs], flags, environment=switch) as server:
         yield Rig(server, models is None, overrides)

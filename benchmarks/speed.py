@@ -109,7 +109,9 @@ def _models(given: Path | None) -> Iterator[Path | None]:
 
 def _server_for(case: Case, contender: str) -> tuple[float | None, tuple[str, ...], bool]:
     """Free memory, flags and eagerness. The baseline's weights are resident; ours get the default flags."""
-    return case.free_gib, ("--highvram",) * (contender == "stock"), contender.endswith("_eager")
+    # A CPU needs no flag, so there a case's graphs share a server and run back to back, before its speed can drift.
+    resident = contender == "stock" and torch.cuda.is_available()
+    return case.free_gib, ("--highvram",) * resident, contender.endswith("_eager")
 
 
 def _line(case: str, contender: str, figures: dict[str, Any]) -> str:
