@@ -38,7 +38,8 @@ def randomised(shapes: Shapes, dtype: torch.dtype = torch.float16) -> dict[str, 
     for index, (key, like) in enumerate(shapes.items()):
         values = pool[index * 7 % 2**16 :][: like.numel()].view(like.shape)
         if like.ndim > 1:
-            tensors[key] = (values * (0.5 / like[0].numel() ** 0.5)).to(dtype)
+            gain = 1.5 if "cond_embedding" in key else 0.5  # or a ControlNet's hint would fade in its eight layers
+            tensors[key] = (values * (gain / like[0].numel() ** 0.5)).to(dtype)
         else:
             tensors[key] = (0.02 * values + key.endswith("weight")).to(dtype)
     return tensors
