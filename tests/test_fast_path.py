@@ -19,7 +19,7 @@ from instantstyle_plus.cli.client import JobError, Server
 from instantstyle_plus.cli.private_host import MINIATURE, miniature_folders, private_host
 
 CUDA = torch.cuda.is_available()
-ROUNDING = 5e-3  # of half-precision and TF32 kernels, over a job
+TF32 = 5e-3  # over a job; some GPU kernels round float32 weights, and others do not
 PROBE = ROOT / "tests/probe"
 SAMPLER, STYLE, TILE = "ISPGuidedKSampler", "ISPStyleAdapter", "ISPTileControlNet"
 
@@ -102,6 +102,20 @@ def reference(graph):
     on_model("ISPReference", "vae", reference=sampler["style"], style_fidelity=1)(graph)
 
 
+def nudged(edit):
+    """The same job on a latent 0.01% larger: too little to see, but enough that every layer rounds anew."""
+
+    def both_edits(graph):
+        if edit:
+            edit(graph)
+        inversion = inputs_of(graph, "ISPReNoiseInversion")
+        larger = {"samples": inversion["latent"], "multiplier": 1.0001}
+        graph["nudged"] = {"class_type": "LatentMultiply", "inputs": larger}
+        inversion["latent"] = ["nudged", 0]
+
+    return both_edits
+
+
 # Each follows the one before on the same server, so whatever a graph wrongly keeps would show.
 CHANGES = {
     "painting": other_picture(STYLE, "style", "isp_mosaic.jpg"),
@@ -123,6 +137,7 @@ CHANGES = {
     "pag": on_model("PerturbedAttentionGuidance", scale=3),
     "reference": reference,
 }
+JOBS = {"plain": None} | CHANGES
 SAME_GRAPHS = ("painting", "hint", "prompt", "another mask", "guidance to another")
 
 
@@ -176,14 +191,23 @@ def trial(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def eager(trial):
     trial.switch(False)
-    latents = {name: trial.latent(edit) for name, edit in ({"plain": None} | CHANGES).items()}
+    latents = {name: trial.latent(edit) for name, edit in JOBS.items()}
     assert trial.switch(True)["recorded"] == 0
-    trial.start_afresh()
     return latents
 
 
 @pytest.fixture(scope="module")
-def first(trial, eager):
+def allowed(trial, eager):
+    """Twice an eager job's distance from itself. No one figure would do: inversion and guidance magnify rounding."""
+    trial.switch(False)
+    distances = {name: error(trial.latent(nudged(edit)), eager[name]) for name, edit in JOBS.items()}
+    trial.switch(True)
+    return {name: max(2 * distance, TF32 * CUDA) for name, distance in distances.items()}
+
+
+@pytest.fixture(scope="module")
+def first(trial, allowed):
+    trial.start_afresh()
     return trial.latent()
 
 
@@ -193,19 +217,20 @@ def left_switched_on(trial):
     trial.switch(True)
 
 
-def test_a_job_is_recorded_once_and_replayed(trial, eager, first):
+def test_a_job_is_recorded_once_and_replayed(trial, eager, allowed, first):
     assert trial.switch(True) == {"recorded": 3, "replayed": 9, "kept": 3}, trial.server.log()
-    print(f"plain: {error(first, eager['plain']):.1e}")
-    assert error(first, eager["plain"]) < (ROUNDING if CUDA else 1e-4)
+    print(f"plain: {error(first, eager['plain']):.1e} from eager, of {allowed['plain']:.1e} allowed")
+    assert error(first, eager["plain"]) < allowed["plain"]
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, first, name):
+def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, allowed, first, name):
     trial.switch(True)
     found, counts = trial.latent(CHANGES[name]), trial.switch(True)
     apart, effect = error(found, eager[name]), error(eager["plain"].expand_as(found), eager[name])
-    print(f"{name}: {apart:.1e} from eager, for an effect of {effect:.1e}; {counts}")
-    assert apart < (max(0.3 * effect, ROUNDING) if CUDA else 0.02 * effect)
+    print(f"{name}: {apart:.1e} from eager, of {allowed[name]:.1e} allowed, for an effect of {effect:.1e}; {counts}")
+    assert apart < allowed[name]
+    assert allowed[name] < effect or allowed[name] == TF32, "a replay that missed this change would pass"
     assert counts["replayed"] > 0
     assert counts["recorded"] == 0 or name not in SAME_GRAPHS
     assert "because it failed" not in trial.server.log()
@@ -254,11 +279,11 @@ def test_a_cancelled_job_and_unloading_leave_nothing_behind(trial, first):
 
 
 @pytest.mark.parametrize("recording", [1, 3, 6], ids=["inversion", "sampling", "backward pass"])
-def test_a_recording_that_runs_out_of_memory_gives_way_to_eager(trial, eager, first, recording):
+def test_a_recording_that_runs_out_of_memory_gives_way_to_eager(trial, eager, allowed, first, recording):
     trial.start_afresh()
     trial.switch(True)
     trial.server.request("POST", "/fail", json=recording)
-    found, expected = trial.latent(CHANGES["through the unet"]), eager["through the unet"]
-    assert error(found, expected) < 0.3 * error(eager["plain"], expected)
+    name = "through the unet"
+    assert error(trial.latent(CHANGES[name]), eager[name]) < allowed[name]
     assert trial.switch(True)["kept"] == (5 if recording == 1 else 0)
     assert "because it failed: as planned" in trial.server.log()
