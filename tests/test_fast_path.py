@@ -103,14 +103,11 @@ def reference(graph):
 
 
 def nudged(edit):
-    """The same job on a latent 0.01% larger: too little to see, but enough that every layer rounds anew."""
-
     def both_edits(graph):
         if edit:
             edit(graph)
         inversion = inputs_of(graph, "ISPReNoiseInversion")
-        larger = {"samples": inversion["latent"], "multiplier": 1.0001}
-        graph["nudged"] = {"class_type": "LatentMultiply", "inputs": larger}
+        graph["nudged"] = {"class_type": "ProbeNudge", "inputs": {"latent": inversion["latent"]}}
         inversion["latent"] = ["nudged", 0]
 
     return both_edits

@@ -43,6 +43,12 @@ def ProbeAdapterText(seed):
     return [[torch.zeros(1, 77, 96), {"pooled_output": pooled}]]
 
 
+@probe("LATENT", latent="LATENT")
+def ProbeNudge(latent):
+    """Too little to see, but enough that every layer rounds anew."""
+    return latent | {"samples": latent["samples"] * 1.0001}
+
+
 @probe("MODEL", model="MODEL")
 def ProbeSlotOwner(model):
     """As IPAdapter_plus does, it adds itself to whatever holds a slot, which must be of its own class."""
