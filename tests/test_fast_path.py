@@ -193,13 +193,20 @@ def eager(trial):
     return latents
 
 
+def effect_of(name, eager):
+    return error(eager["plain"].expand_as(eager[name]), eager[name])
+
+
 @pytest.fixture(scope="module")
 def allowed(trial, eager):
     """Twice an eager job's distance from itself. No one figure would do: inversion and guidance magnify rounding."""
     trial.switch(False)
     distances = {name: error(trial.latent(nudged(edit)), eager[name]) for name, edit in JOBS.items()}
     trial.switch(True)
-    return {name: max(2 * distance, TF32 * CUDA) for name, distance in distances.items()}
+    if CUDA:
+        return {name: max(2 * distance, TF32) for name, distance in distances.items()}
+    # A CPU rounds float32 by far less than the nudge.
+    return {name: min(2 * distance, 0.02 * effect_of(name, eager) or 1e-4) for name, distance in distances.items()}
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +231,7 @@ def test_a_job_is_recorded_once_and_replayed(trial, eager, allowed, first):
 def test_a_change_has_the_effect_that_it_has_eagerly(trial, eager, allowed, first, name):
     trial.switch(True)
     found, counts = trial.latent(CHANGES[name]), trial.switch(True)
-    apart, effect = error(found, eager[name]), error(eager["plain"].expand_as(found), eager[name])
+    apart, effect = error(found, eager[name]), effect_of(name, eager)
     print(f"{name}: {apart:.1e} from eager, of {allowed[name]:.1e} allowed, for an effect of {effect:.1e}; {counts}")
     assert apart < allowed[name]
     assert allowed[name] < effect or allowed[name] == TF32, "a replay that missed this change would pass"
