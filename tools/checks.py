@@ -1,5 +1,6 @@
 """The test and lint commands."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,11 @@ def _run(module: str, *arguments: str, folder: Path = ROOT) -> int:
 
 
 def test(arguments: list[str]) -> int:
-    return _run("pytest", *arguments)
+    if arguments:
+        return _run("pytest", *arguments)
+    # The miniature is too small to keep several threads busy. A file's tests share a server, so they stay together.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return _run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 def lint(arguments: list[str]) -> int:
