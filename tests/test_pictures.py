@@ -69,6 +69,15 @@ def test_the_palette_gives_mean_and_covariance():
     assert error(out.cov(), wanted.cov()) < 0.15
 
 
+def test_the_palette_match_is_as_exact_on_a_large_picture():
+    small, palette = picture("rocket"), picture("waves")
+    expected, found = (
+        isp.FinishImage(image=result, photo=result, palette=palette.tile(1, times, times, 1))
+        for times, result in ((1, small), (32, small.tile(1, 32, 32, 1)))
+    )
+    assert (found[:, :64, :64] - expected).abs().max() < 1e-5
+
+
 def test_keep_colours_takes_only_light_and_shade():
     photo, result = (0.3 + 0.4 * picture(name) for name in ("cat", "mosaic"))
     out, photo, result = (

@@ -30,7 +30,7 @@ def resize(picture: Tensor, size: Sequence[int]) -> Tensor:
         # The same filter as matrix products: interpolate's backward pass does not repeat exactly on CUDA.
         rows, columns = (_resampling_matrix(picture.shape[i], size[i], picture.device) for i in (-2, -1))
         return (rows.to(picture) @ picture @ columns.to(picture).T).clamp(0, 1)
-    return F.interpolate(picture, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
+    return F.interpolate(picture, tuple(size), mode="bicubic", antialias=True).clamp_(0, 1)
 
 
 def resize_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
