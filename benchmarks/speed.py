@@ -20,9 +20,13 @@ from .gpu import leaving_free, write_random_models
 from .pairs import as_png, load_pairs
 from .quality import METHODS
 from .rig import Job, Rig, rig
-from .timing import timed
+from .timing import reasons_for_eager, timed
 
 STAGES = {"inversion": ("inversion",), "adapters": ("style", "global"), "sampling": ("sampler",)}
+COLUMNS = (
+    "Warm s", "Peak GiB", "Cold s", "Inversion s", "Adapters s", "Sampling s", "Other s",
+    "Warm recording s", "Cold recording s", "Rows a photo",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ def measure(host: Rig, case: Case, build: Callable[[Job], Graph], repeats: int) 
         "cold_seconds": cold.seconds,
         **stages,
         "other": median.seconds - sum(stages.values()),
+        "recording": median.recording,
+        "cold_recording": cold.recording,
     }
 
 
@@ -138,22 +144,23 @@ def benchmark(
     servers: dict[Any, list[tuple[str, str]]] = {}
     for case, contender in runs:
         servers.setdefault(_server_for(CASES[case], contender), []).append((case, contender))
-    results, rows = {}, {}
+    results, rows, notes = {}, {}, []
     with _models(given) as models:
         for (free, flags, eager), group in servers.items():
             flags = ("--reserve-vram", str(reserve)) if reserve else flags
             with leaving_free(free), rig(models, overrides, flags, [peer.resolve()] if peer else [], eager) as host:
                 for case, contender in group:
                     build = builder(host, contender, bool(peer))
+                    known = len(reasons_for_eager(host.server))
                     figures = measure(host, CASES[case], build, repeats)
+                    notes += [f"- {case}, {contender}: {line}" for line in reasons_for_eager(host.server)[known:]]
                     if contender not in rows:
                         rows[contender] = count_rows(host, build)
                     results[case, contender] = figures | {"rows": rows[contender]}
                     print(_line(case, contender, results[case, contender]), file=sys.stderr)  # a full run is long
                     host.server.request("POST", "/free", json={"unload_models": True})
     results = {run: results[run] for run in runs}
-    columns = ("Warm s", "Peak GiB", "Cold s", "Inversion s", "Adapters s", "Sampling s", "Other s", "Rows a photo")
-    lines = [f"{device}, {weights}", "", f"| Case | Graph | {' | '.join(columns)} |", "|---" * (2 + len(columns)) + "|"]
-    lines += [_line(*names, figures) for names, figures in results.items()]
+    lines = [f"{device}, {weights}", "", f"| Case | Graph | {' | '.join(COLUMNS)} |", "|---" * (2 + len(COLUMNS)) + "|"]
+    lines += [*(_line(*names, figures) for names, figures in results.items()), "", *notes]
     main = {contender: figures for (case, contender), figures in results.items() if case == "main"}
     return {"device": device, "weights": weights, **main}, "\n".join(lines)

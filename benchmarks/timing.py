@@ -1,6 +1,7 @@
 """Timing a job, and each of its nodes, by the server's own events."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from ..cli.client import Graph, Server
+from ..cli.private_host import PrivateServer
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Timing:
     peak_gib: float
     rows: float
     nodes: Counter[str]  # seconds by node id
+    recording: float  # seconds that the fast path spent on new graphs
 
 
 async def _watch(server: Server, graphs: list[Graph]) -> tuple[float, Counter[str]]:
@@ -40,8 +43,14 @@ async def _watch(server: Server, graphs: list[Graph]) -> tuple[float, Counter[st
     return last - start, nodes
 
 
-def timed(server: Server, graphs: list[Graph]) -> Timing:
+def timed(server: PrivateServer, graphs: list[Graph]) -> Timing:
+    logged = len(server.log())
     server.request("POST", "/meters")
     seconds, nodes = asyncio.run(_watch(server, graphs))
     meters = server.request("POST", "/meters").json()
-    return Timing(seconds, meters["peak_bytes"] / 2**30, meters["rows"], nodes)
+    recording = sum(map(float, re.findall(r"recorded a graph in ([\d.]+) s", server.log()[logged:])))
+    return Timing(seconds, meters["peak_bytes"] / 2**30, meters["rows"], nodes, recording)
+
+
+def reasons_for_eager(server: PrivateServer) -> list[str]:
+    return re.findall(r"InstantStyle-Plus runs without its fast path.*", server.log())

@@ -12,6 +12,7 @@ from graphs import both, image, latent_of, node, saved_latent, text
 from safetensors.torch import save_file
 from support import error, inputs_of, noise
 
+from instantstyle_plus.benchmarks import speed
 from instantstyle_plus.benchmarks.gpu import write_random_models
 from instantstyle_plus.benchmarks.rig import METERS, Rig, rig
 from instantstyle_plus.cli import ROOT, workflows
@@ -255,6 +256,13 @@ def test_sd15_with_a_union_controlnet_at_an_odd_size(trial, first):
     trial.switch(True)
     assert max(error(sampled("cat", 1), cat), error(sampled("waves", 1), waves)) < 0.1 * error(cat, waves)
     assert trial.switch(True)["replayed"] == 6
+
+
+@pytest.mark.parametrize("contender", ["same_work", "default_guided"])
+def test_the_benchmarks_next_photo_records_nothing(trial, first, contender):
+    trial.start_afresh()
+    figures = speed.measure(trial.host, speed.Case(scale=0.25), speed.builder(trial.host, contender, peer=False), 1)
+    assert figures["recording"] == 0 < figures["cold_recording"], trial.server.log()
 
 
 def test_guidance_repeats_exactly(trial, first):

@@ -1,5 +1,6 @@
 """The graphs of a device, which outlast a run for as long as the host has no other use for their memory."""
 
+import time
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
+from ..log import logger
 from .graphs import Program, Recorder, Recording, layout
 
 MAX_RECORDINGS = 24  # a job takes about 5, and another size takes them again
@@ -33,8 +35,9 @@ class InstantStyleGraphs(nn.Module):
         else:
             if len(self.recordings) == MAX_RECORDINGS:
                 self._drop_recordings()
-            self.recorder = self.recorder or Recorder(self.device)
+            start, self.recorder = time.perf_counter(), self.recorder or Recorder(self.device)
             recording = self.recordings[key] = Recording(self.recorder, program, inputs)
+            logger.info("InstantStyle-Plus recorded a graph in %.3f s.", time.perf_counter() - start)
         return recording.result()
 
     def _drop_recordings(self) -> None:
