@@ -153,7 +153,7 @@ def benchmark(
                     build = builder(host, contender, bool(peer))
                     known = len(reasons_for_eager(host.server))
                     figures = measure(host, CASES[case], build, repeats)
-                    notes += [f"- {case}, {contender}: {line}" for line in reasons_for_eager(host.server)[known:]]
+                    notes += [f"{case}, {contender}: {line}" for line in reasons_for_eager(host.server)[known:]]
                     if contender not in rows:
                         rows[contender] = count_rows(host, build)
                     results[case, contender] = figures | {"rows": rows[contender]}
@@ -161,6 +161,6 @@ def benchmark(
                     host.server.request("POST", "/free", json={"unload_models": True})
     results = {run: results[run] for run in runs}
     lines = [f"{device}, {weights}", "", f"| Case | Graph | {' | '.join(COLUMNS)} |", "|---" * (2 + len(COLUMNS)) + "|"]
-    lines += [*(_line(*names, figures) for names, figures in results.items()), "", *notes]
+    lines += [*(_line(*names, figures) for names, figures in results.items()), "", *(f"- {note}" for note in notes)]
     main = {contender: figures for (case, contender), figures in results.items() if case == "main"}
-    return {"device": device, "weights": weights, **main}, "\n".join(lines)
+    return {"device": device, "weights": weights, **main, "notes": notes}, "\n".join(lines)

@@ -73,6 +73,20 @@ def test_the_speed_baseline_does_the_same_work(server):
     assert error(result(server, stock), result(server, ours)) < 0.01
 
 
+def test_bench_speed_prints_its_figures_and_why_it_ran_eagerly(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")  # with a GPU it would write and run full-size models
+    done = command("bench", "speed", "--json", "--graphs", "default", "--repeats", 1)
+    assert done.returncode == 0, done.stderr
+    figures = json.loads(done.stdout)
+    assert figures.keys() == {"device", "weights", "default", "notes"}
+    assert figures["device"].startswith("CPU")
+    assert min(figures["default"]["seconds"], figures["default"]["peak_gib"]) > 0
+    assert figures["default"]["cold_recording"] == 0
+    (note,) = figures["notes"]
+    assert note.startswith("main, default: ")
+    assert note.endswith("because it needs an NVIDIA GPU.")
+
+
 def test_the_trainer_writes_the_miniatures_files(tmp_path):
     script = """
 import sys
